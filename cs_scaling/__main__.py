@@ -1,0 +1,3 @@
+from cs_scaling.cli import main
+
+main()

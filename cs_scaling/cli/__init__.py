@@ -1,0 +1,37 @@
+"""The commands. Each verb is a function of its name in a module of its name, and imports what it needs when run."""
+
+import importlib.util
+import sys
+
+import typer
+
+from cs_scaling.errors import InputError
+
+VERBS = (
+    "sweep", "status", "fit", "forecast", "audit", "compare", "suggest", "prepare", "export", "report", "schema",
+    "examples",
+)  # fmt: skip
+
+
+def make_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Train a ladder of small runs, fit a scaling law, and forecast the big run.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback()(lambda: None)
+    for verb in VERBS:
+        if importlib.util.find_spec(f"{__name__}.{verb}"):
+            app.command(verb)(getattr(importlib.import_module(f"{__name__}.{verb}"), verb))
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command and exit: 0 when done, 1 when a run or a write failed, 2 for bad input."""
+    try:
+        make_app()(arguments, prog_name="cs-scaling")
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,1 @@
+"""Frozen configs. Making them imports no JAX."""

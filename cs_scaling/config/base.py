@@ -1,0 +1,118 @@
+"""What every config shares: it is a checked, frozen value with a meaning that can be hashed."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+from cs_scaling.units import parse_number
+
+
+@dataclass(frozen=True)
+class Unhashed:
+    """Marks a field that is no part of a run's id, such as a path."""
+
+
+@dataclass(frozen=True)
+class AddedLater:
+    """Marks a field that is left out of a run's id at the value that keeps the behaviour from before it existed."""
+
+    old_behaviour: object
+
+
+class Config(BaseModel):
+    """A frozen, hashable value that refuses unknown keys. Use tuples for sequences."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        defer_build=True,  # keeps importing fast
+        use_attribute_docstrings=True,
+    )
+
+    numerics: ClassVar[int] = 1
+    """Raised when a correction changes this component's results, so that stored runs are not mistaken for new."""
+
+    def replace(self, **changes: object) -> Self:
+        """A copy with some fields changed, checked like a new config."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return self.model_validate(given | changes)
+
+    def meaning(self) -> dict[str, Any]:
+        """What this config does, as plain JSON values: the input to a run's id."""
+        meaning: dict[str, Any] = {"numerics": self.numerics}
+        for name, added in _hashed_fields(type(self)):
+            value = getattr(self, name)
+            if added is None or value != added.old_behaviour:
+                meaning[name] = _meaning_of(value)
+        return meaning
+
+
+@cache
+def _hashed_fields(cls: type[Config]) -> list[tuple[str, AddedLater | None]]:
+    return [
+        (name, next((mark for mark in field.metadata if isinstance(mark, AddedLater)), None))
+        for name, field in cls.model_fields.items()
+        if Unhashed() not in field.metadata
+    ]
+
+
+def _meaning_of(value: object) -> object:
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else value  # 1 and 1.0 mean the same
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, Config):
+        return value.meaning()
+    if isinstance(value, tuple | list):
+        return [_meaning_of(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _meaning_of(item) for key, item in value.items()}
+    raise TypeError(f"{value!r} cannot be part of a run's id; use numbers, text, tuples and configs")
+
+
+def digest(*parts: object) -> str:
+    """A short, stable hash of configs and plain values. It starts with a letter, so nothing reads it as a number."""
+    text = json.dumps(parts, sort_keys=True, separators=(",", ":"), default=_meaning_of)
+    return "r" + hashlib.sha256(text.encode()).hexdigest()[:15]
+
+
+def _read_count(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a whole number, found {str(value).lower()}")
+    if not isinstance(value, str | float):
+        return value
+    number = parse_number(str(value))
+    if number != number.to_integral_value():
+        raise ValueError(f"expected a whole number, found {value}")
+    return int(number)
+
+
+def _anchor(path: str, info: ValidationInfo) -> str:
+    folder = (info.context or {}).get("folder")
+    return path if folder is None else str(folder / Path(path).expanduser())
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, Path):
+        return str(value)
+    return getattr(value, "spelling", value)  # the grid reader keeps how each number was typed
+
+
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_read_count)]
+"""A whole number from 0 up; `2e9`, `2_000_000_000` and `2B` are all accepted."""
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_read_count)]
+"""The same, from 1 up."""
+
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+"""A name, which stays text even if it looks like a number, as `12e45` does."""
+
+Location = Annotated[Text, AfterValidator(_anchor)]
+"""A path or a glob. In a grid file, a relative one starts at the file's folder."""

@@ -1,0 +1,58 @@
+"""Unions of configs that are tagged by `kind` and open to users' own classes."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationInfo
+from pydantic_core import PydanticCustomError, core_schema
+
+from cs_scaling.config.base import Config
+from cs_scaling.errors import did_you_mean
+
+C = TypeVar("C", bound=Config)
+K = TypeVar("K", bound=type[Config])
+
+
+class Kinds(Generic[C]):
+    """The registered subclasses of one base config. `Annotated[Base, kinds]` is their union.
+
+    Unlike pydantic's own tagged union it takes a missing `kind`, and classes registered after it was made.
+    """
+
+    families: ClassVar[list["Kinds[Any]"]] = []
+
+    def __init__(self, base: type[C], default: str) -> None:
+        self.base, self.default = base, default
+        self.classes: dict[str, type[Config]] = {}
+        self.families.append(self)
+
+    def register(self, cls: K) -> K:
+        """A class decorator, after which configs and grid files can name the class by its `kind`."""
+        field = cls.model_fields.get("kind")
+        if not issubclass(cls, self.base) or field is None or not isinstance(field.default, str):
+            raise TypeError(
+                f'{cls.__name__} must subclass {self.base.__name__} and have a field like kind: Literal["a"] = "a"'
+            )
+        owner = self.classes.get(field.default, cls)
+        if (owner.__module__, owner.__qualname__) != (cls.__module__, cls.__qualname__):  # a rerun cell is welcome
+            raise ValueError(f"The kind {field.default!r} already names {owner.__name__}; choose another.")
+        self.classes[field.default] = cls
+        return cls
+
+    def _validate(self, value: object, info: ValidationInfo) -> Config:
+        if isinstance(value, self.base):
+            return value
+        if not isinstance(value, Mapping):
+            raise ValueError(f"expected a mapping such as {{kind: {self.default}}}, found {value!r}")
+        kind = value.get("kind", self.default)
+        if not isinstance(kind, str) or kind not in self.classes:
+            hint = did_you_mean(kind, self.classes)
+            raise PydanticCustomError("unknown_kind", "unknown kind {kind}. {hint}", {"kind": repr(kind), "hint": hint})
+        return self.classes[kind].model_validate(value, context=info.context)
+
+    def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+        as_its_own_class = core_schema.simple_ser_schema("any")
+        return core_schema.with_info_plain_validator_function(self._validate, serialization=as_its_own_class)
+
+    def __get_pydantic_json_schema__(self, schema: object, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {"type": "object", "x-kinds": self.base.__name__}  # `cs-scaling schema` lists the members here

@@ -1,0 +1,25 @@
+"""What a model tells optimizers and the trainer about each of its parameters."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Role = Literal["embedding", "hidden", "head", "norm", "bias"]
+
+
+@dataclass(frozen=True)
+class ParamInfo:
+    """One parameter's role, sharding and multipliers. A tree of these mirrors the tree of parameters.
+
+    A hidden matrix is stored as (..., inputs, outputs); leading axes stack layers. A norm or a bias may be
+    stacked too, so a parameter's rank says nothing about its role.
+    """
+
+    role: Role
+    sharding: tuple[str | tuple[str, ...] | None, ...] = ()
+    """The mesh axes that split each dimension; empty for a replicated parameter."""
+    lr_scale: float = 1.0
+    decay_scale: float = 1.0
+    eps_scale: float = 1.0
+    """With the two above: AdamW's multipliers under `mup` and `completep`."""
+    mlp_output: bool = False
+    """Whether this is an MLP's output projection."""

@@ -1,0 +1,24 @@
+"""What all figures share."""
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+"""Okabe and Ito's colours, which colour-blind readers can tell apart."""
+
+
+def axes(ax: Axes | None, xlabel: str, ylabel: str, *, logx: bool = False, logy: bool = False) -> Axes:
+    """Label and style `ax`, or the axes of a new figure. pyplot and its global settings are left alone."""
+    if ax is None:
+        ax = Figure(figsize=(6.4, 4.2), layout="constrained").add_subplot()
+        ax.set_prop_cycle(color=PALETTE)
+    ax.set(xlabel=xlabel, ylabel=ylabel, xscale="log" if logx else "linear", yscale="log" if logy else "linear")
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(alpha=0.2)
+    return ax
+
+
+def plain(label: object) -> str:
+    """A user's text as a label, so that matplotlib neither reads `$` as mathematics nor hides a leading `_`."""
+    text = str(label).replace("$", r"\$")
+    return f" {text}" if text.startswith("_") else text

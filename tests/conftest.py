@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+def outside_data(name):
+    folder = ROOT / os.environ.get("CS_SCALING_DATA", "../shared") / name
+    if not folder.is_dir():
+        pytest.skip(f"other people's data is not part of the project: set CS_SCALING_DATA to a folder with {name}/")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def studies():
+    return outside_data("studies")
+
+
+@pytest.fixture(scope="session")
+def books():
+    return outside_data("books")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process; gives (exit status, stdout, stderr)."""
+    from cs_scaling.cli import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
