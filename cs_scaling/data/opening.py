@@ -1,0 +1,185 @@
+"""Putting a corpus together: sources, split, cap, validation sets, and the facts about them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from cs_scaling.config.base import digest
+from cs_scaling.config.data import DataSource, Mixture, TokenFiles, TrainedBPE, ValidationSet
+from cs_scaling.data.cache import Cache, NotPrepared, Progress
+from cs_scaling.data.corpus import Corpus, CorpusFacts, Part
+from cs_scaling.data.order import ORDER_VERSION, shares_of
+from cs_scaling.data.overlap import OVERLAP_VERSION, measure_overlap, passage_length
+from cs_scaling.data.paths import MissingFiles, matches
+from cs_scaling.data.sources import Source, open_source, open_validation, shared_vocabulary, sources_of
+from cs_scaling.data.split import cap, hold_out
+from cs_scaling.data.vocabulary import KNOWN_SIZES, Vocabulary, hub_name, load_vocabulary
+from cs_scaling.errors import InputError
+
+_OVERLAP_WORTH_A_WARNING = 0.05
+
+_Sets = Mapping[str, Sequence[Part]]
+
+
+def open_corpus(config: DataSource, cache: Path, progress: Progress | None = None) -> Corpus:
+    """Open the data, first preparing under `cache` whatever is missing. Several processes may share the folder.
+
+    `progress` is told what is being done and the fraction of it that is finished.
+    """
+    opening = _Opening(config, Cache(Path(cache).absolute(), progress))
+    validation = opening.validation()
+    facts = opening.facts(validation, opening.overlap(validation))
+    return Corpus(facts, opening.vocabulary, opening.train, validation)
+
+
+def peek_corpus(config: DataSource, cache: Path) -> CorpusFacts:
+    """What is known of the data without writing or tokenizing anything. The data need not be present."""
+    dry_run = Cache(Path(cache).absolute(), dry_run=True)
+    try:
+        opening = _Opening(config, dry_run)
+    except (NotPrepared, MissingFiles) as obstacle:
+        missing = [str(obstacle)] if isinstance(obstacle, MissingFiles) else []
+        size = _stated_vocab_size(sources_of(config), dry_run, obstacle)
+        return CorpusFacts(size, warnings=tuple(dict.fromkeys(missing + _missing_paths(config))))
+    validation: _Sets = {}
+    overlap = {}
+    with suppress(NotPrepared, MissingFiles):
+        validation = opening.validation()
+        overlap = opening.overlap(validation)
+    opening.warnings += _missing_paths(config)
+    return opening.facts(validation, overlap)
+
+
+def _stated_vocab_size(sources: Sequence[Source], cache: Cache, obstacle: Exception) -> int:
+    for config in (source.config for source in sources):
+        if isinstance(config, TokenFiles) and config.vocab_size is not None:
+            return config.vocab_size
+        if isinstance(config.tokenizer, TrainedBPE):
+            return config.tokenizer.vocab_size
+        if config.tokenizer is not None:
+            with suppress(MissingFiles):
+                try:
+                    return load_vocabulary(config.tokenizer, cache).size
+                except NotPrepared:
+                    return KNOWN_SIZES[hub_name(config.tokenizer)]
+    if isinstance(obstacle, NotPrepared):
+        return shared_vocabulary(sources, cache).size
+    raise InputError(f"{obstacle} Without it the vocabulary is unknown; token files can state their vocab_size.")
+
+
+def _missing_paths(config: DataSource) -> list[str]:
+    problems = []
+    for each in [config, *(source.data for source in getattr(config, "sources", ()))]:
+        for pattern in [*getattr(each, "path", ()), *(path for one in each.validation for path in one.path or ())]:
+            try:
+                matches(pattern)
+            except MissingFiles as error:
+                problems.append(str(error))
+    return problems
+
+
+class _Opening:
+    """The training side is opened at once and the validation side on request, so that a dry run may know only one."""
+
+    def __init__(self, config: DataSource, cache: Cache) -> None:
+        self.config, self.cache, self.sources = config, cache, sources_of(config)
+        self.vocabulary: Vocabulary = shared_vocabulary(self.sources, cache)
+        self.warnings: list[str] = []
+        self.held_out: dict[str, Part] = {}
+        self.train = [self._training_part(source) for source in self.sources]
+
+    def _training_part(self, source: Source) -> Part:
+        stream, warnings = open_source(source, self.vocabulary, self.cache)
+        self.warnings += warnings
+        if source.holds_out:
+            split = hold_out(stream)
+            stream, self.held_out[source.name] = split.train, Part(split.held_out, source.label)
+            if not split.by_document:
+                self.warnings.append(
+                    f"{source.label}: no whole documents could be held out, so its last {len(split.held_out):,} "
+                    "tokens serve for validation. Give `validation` to choose others."
+                )
+        caps = [source.config.unique_tokens]
+        if isinstance(self.config, Mixture) and self.config.unique_tokens is not None:
+            caps.append(max(1, round(self.config.unique_tokens * source.weight)))
+        if limit := min(filter(None, caps), default=None):
+            if limit > len(stream):
+                self.warnings.append(
+                    f"{source.label}: unique_tokens allows {limit:,} tokens, but there are only {len(stream):,}."
+                )
+            stream = cap(stream, limit)
+        if len(stream) == 0:
+            raise InputError(f"{source.label}: too short to split into training and validation. Give more data.")
+        return Part(stream, source.label, source.weight)
+
+    def validation(self) -> _Sets:
+        if not isinstance(self.config, Mixture):
+            return {name: [part] for name, part in self._sets_of(self.sources[0]).items()}
+        own = [self._sets_of(source) for source in self.sources]
+        sets: dict[str, Sequence[Part]] = {}
+        for each in self.config.validation or [ValidationSet(name="mixture")]:
+            if each.path is None:
+                firsts = (next(iter(parts.values())) for parts in own)
+                sets[each.name] = [replace(part, weight=of.weight) for part, of in zip(firsts, self.train, strict=True)]
+            else:
+                sets[each.name] = [self._given(each.path, self.sources)]
+        for source, parts in zip(self.sources, own, strict=True):
+            for name, part in parts.items():
+                full_name = source.name if len(parts) == 1 else f"{source.name}_{name}"
+                if full_name in sets:
+                    raise InputError(f"Two validation sets of the mixture are named {full_name!r}; rename one.")
+                sets[full_name] = [part]
+        return sets
+
+    def _sets_of(self, source: Source) -> dict[str, Part]:
+        default = [ValidationSet(name="validation")] if source.holds_out else []
+        return {
+            each.name: self.held_out[source.name] if each.path is None else self._given(each.path, [source])
+            for each in source.config.validation or default
+        }
+
+    def _given(self, patterns: Sequence[str], sources: Sequence[Source]) -> Part:
+        stream, warnings = open_validation(patterns, sources, self.vocabulary, self.cache)
+        self.warnings += warnings
+        return Part(stream, ", ".join(patterns))
+
+    def overlap(self, validation: _Sets) -> dict[str, float]:
+        train = [part.stream for part in self.train]
+        streams = {part.stream.fingerprint: part.stream for parts in validation.values() for part in parts}
+        length = passage_length(self.vocabulary.size)
+
+        def measure() -> list[float]:
+            self.cache.start_writing()
+            return measure_overlap(
+                train, list(streams.values()), length, lambda done: self.cache.report("Measuring overlap", done)
+            )
+
+        key = (OVERLAP_VERSION, length, [stream.fingerprint for stream in train], list(streams))
+        fractions = dict(zip(streams, self.cache.remember("overlap", key, measure), strict=True))
+        return {
+            name: sum(part.weight * fractions[part.stream.fingerprint] for part in parts)
+            for name, parts in validation.items()
+        }
+
+    def facts(self, validation: _Sets, overlap: Mapping[str, float]) -> CorpusFacts:
+        leaks = [
+            f"The validation set {name!r} overlaps the training data: {fraction:.0%} of it is found there, so its loss "
+            "will look too good. Remove duplicates, and keep validation files out of the training path."
+            for name, fraction in overlap.items()
+            if fraction >= _OVERLAP_WORTH_A_WARNING
+        ]
+        sets = [(name, _identity(parts)) for name, parts in validation.items()]
+        return CorpusFacts(
+            vocab_size=self.vocabulary.size,
+            train_fingerprint=digest(ORDER_VERSION, self.vocabulary.size, _identity(self.train)),
+            validation_fingerprint=digest(ORDER_VERSION, self.vocabulary.fingerprint, sets) if sets else None,
+            train_tokens=sum(len(part.stream) for part in self.train),
+            warnings=tuple(dict.fromkeys(self.warnings + leaks)),
+            epoch_tokens=min(len(part.stream) / part.weight for part in self.train),
+            overlap=tuple(overlap.items()),
+        )
+
+
+def _identity(parts: Sequence[Part]) -> object:
+    return [part.stream.fingerprint for part in parts], shares_of([part.weight for part in parts])

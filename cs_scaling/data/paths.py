@@ -1,0 +1,121 @@
+"""From the paths that people type to lists of files, in an order that no file system or locale changes."""
+
+import glob
+import os
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+from cs_scaling.errors import InputError
+
+MARKER = ".cs_scaling_data"
+"""Lies in the folders that we write, so that they are never read as text."""
+
+TOKEN_SUFFIXES = (".bin", ".npy")
+TEXT_SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".parquet", ".gz", ".zst", ".bz2", ".xz")
+_NOT_TEXT = (
+    *TOKEN_SUFFIXES, ".png", ".jpg", ".jpeg", ".gif", ".webp", ".ico", ".pdf", ".doc", ".docx", ".xlsx", ".epub",
+    ".zip", ".mp3", ".mp4", ".wav", ".pyc", ".so", ".o", ".db", ".pkl", ".idx", ".crc",
+)  # fmt: skip
+_NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
+_OF_THIS_INSTALLATION = ("_sysconfigdata", "config-", "sitecustomize")
+
+
+class MissingFiles(InputError):
+    """The data is not on this machine, which a dry run allows."""
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path}: cannot be read: {error.strerror or error}. Check that it exists and may be read.")
+
+
+def python_source_files() -> list[Path]:
+    """The standard library's modules."""
+
+    def wanted(name: str) -> bool:
+        return name not in _NOT_LIBRARY and not name.startswith(_OF_THIS_INSTALLATION)
+
+    root = Path(sysconfig.get_path("stdlib"))
+    files = [path for path in _walk(root, wanted) if path.suffix == ".py"] if root.is_dir() else []
+    if not files:
+        raise MissingFiles(f"{root}: this Python has no source files. Use your own: data: {{kind: text, path: ...}}.")
+    return files
+
+
+def text_files(patterns: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """The files that `patterns` name, and warnings about those that were left out."""
+    files, skipped = [], []
+    is_ours = cache(lambda folder: (folder / MARKER).exists())
+    for pattern in patterns:
+        found, named = [], Path(pattern).expanduser()
+        if is_ours(named):
+            raise InputError(f"{pattern}: holds tokens, not text. Use data: {{kind: tokens, path: ...}}.")
+        for match in matches(pattern):
+            for path in _walk(match) if match.is_dir() else [match]:
+                if path == named:
+                    found.append(path)
+                elif any(map(is_ours, path.parents)):
+                    continue
+                elif path.suffix.lower() in _NOT_TEXT:
+                    skipped.append(path)
+                else:
+                    found.append(path)
+        if not found:
+            raise InputError(f"{pattern}: holds no text files. For .bin or .npy files, use kind: tokens.")
+        files += found
+    warnings = [f"Left out {len(skipped)} files that are not text, such as {skipped[0]}."] if skipped else []
+    return list(dict.fromkeys(files)), warnings
+
+
+def token_paths(patterns: Sequence[str]) -> list[Path]:
+    """The token files and the folders written by `prepare` that `patterns` name."""
+    paths = []
+    for pattern in patterns:
+        found = []
+        for match in matches(pattern):
+            if not match.is_dir() or (match / MARKER).exists() or (match / "store.json").exists():
+                found.append(match)
+            else:
+                inside = (path for path in _walk(match) if path.suffix.lower() in TOKEN_SUFFIXES)
+                found += [path.parent if (path.parent / MARKER).exists() else path for path in inside]
+        if not found:
+            raise InputError(f"{pattern}: holds no .bin or .npy files. For text, use kind: text.")
+        paths += found
+    return list(dict.fromkeys(paths))
+
+
+def matches(pattern: str) -> list[Path]:
+    """The files and folders that a path or a glob names."""
+    path = Path(pattern).expanduser()
+    if os.path.exists(path):  # noqa: PTH110 - pathlib's raises for a name that is too long
+        found = [path]
+    else:
+        # The part that exists is taken literally, since a grid file's folder may have brackets in its name.
+        root = next((parent for parent in path.parents if os.path.isdir(parent)), path.parent)  # noqa: PTH112
+        names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207 - skips hidden
+        found = sorted((root / name for name in names), key=lambda match: match.parts)
+    if not found:
+        raise MissingFiles(f"{pattern}: no such file. Check the path; in a grid file it starts at the file's folder.")
+    for match in found:
+        if not (match.is_file() or match.is_dir()):
+            raise InputError(f"{match}: not an ordinary file or folder. Save the data to a file first.")
+    return found
+
+
+def _walk(folder: Path, wanted: Callable[[str], bool] = bool, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above:  # a link back up the tree
+        return
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+    except OSError as error:
+        raise unreadable(folder, error) from error
+    for entry in entries:
+        if entry.name.startswith(".") or not wanted(entry.name):
+            continue
+        if entry.is_dir():
+            yield from _walk(folder / entry.name, wanted, above | {real})
+        elif entry.is_file() or not Path(entry).exists():  # a broken link is missing data, to be reported
+            yield folder / entry.name

@@ -1,0 +1,111 @@
+"""The token store: a folder of flat arrays, which is finished once it has its store.json."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cs_scaling.config.data import BYTES
+from cs_scaling.data.stream import FileArray, Shard
+from cs_scaling.data.vocabulary import MAX_TOKENIZER_BYTES, Vocabulary
+from cs_scaling.errors import InputError
+from cs_scaling.files import read_text, write_atomically
+
+FORMAT_VERSION = 1
+MANIFEST = "store.json"
+TOKENIZER = "tokenizer.json"
+ARRAYS = ("tokens.bin", "token_ends.bin", "text_ends.bin")
+
+
+class DamagedStore(InputError):
+    """The store is unfinished or was harmed, and must be prepared again."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{path}: {cause}. Run `cs-scaling prepare` again, or copy the folder again.")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The content of store.json."""
+
+    version: int
+    recipe: str
+    """A hash of the source files and the tokenizer."""
+    content: str
+    """A hash of the arrays."""
+    tokens: int
+    documents: int
+    text_bytes: int
+    vocab_size: int
+    end_of_text: int | None
+    tokenizer: str
+    """`bytes`, or the name of the file beside this one."""
+    tokenizer_fingerprint: str
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def arrays(self) -> list[FileArray]:
+        manifest = self.manifest
+        dtypes = Vocabulary(manifest.vocab_size).dtype, "<i8", "<i8"
+        sizes = manifest.tokens, manifest.documents, manifest.documents
+        return [
+            FileArray(self.folder / name, dtype, size, content=manifest.content)
+            for name, dtype, size in zip(ARRAYS, dtypes, sizes, strict=True)
+        ]
+
+    @property
+    def shard(self) -> Shard:
+        tokens, token_ends, text_ends = self.arrays
+        return Shard(tokens, token_ends, text_ends)
+
+    def vocabulary(self) -> Vocabulary:
+        manifest = self.manifest
+        definition = BYTES if manifest.tokenizer == BYTES else read_text(self.folder / TOKENIZER, MAX_TOKENIZER_BYTES)
+        vocabulary = Vocabulary(manifest.vocab_size, manifest.end_of_text, definition)
+        if vocabulary.fingerprint != manifest.tokenizer_fingerprint:
+            raise DamagedStore(self.folder / TOKENIZER, "not the tokenizer that made these tokens")
+        return vocabulary
+
+    def publish(self) -> None:
+        write_atomically(self.folder / MANIFEST, json.dumps(asdict(self.manifest), indent=2) + "\n")
+
+
+def hash_arrays(folder: Path) -> str:
+    """The hash of a store's tokens and documents, whatever files they came from."""
+    hashes = []
+    for name in ARRAYS:
+        with (folder / name).open("rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256").digest())
+    return hashlib.sha256(b"".join(hashes)).hexdigest()[:32]
+
+
+def read_store(folder: Path) -> Store:
+    """Open a finished store, checking its files' sizes."""
+    from pydantic import TypeAdapter
+
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise DamagedStore(folder, "its preparation did not finish")
+    try:
+        fields = json.loads(read_text(path, 10_000_000))
+        is_newer = fields["version"] > FORMAT_VERSION
+        manifest = None if is_newer else TypeAdapter(Manifest).validate_python(fields)
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise DamagedStore(path, "not the description of a token store") from error
+    if manifest is None:
+        raise InputError(f"{path}: has format {fields['version']}, from a newer cs_scaling. Upgrade to read it.")
+    store = Store(folder, manifest)
+    for array in store.arrays:
+        expected = array.size * np.dtype(array.dtype).itemsize
+        found = array.path.stat().st_size if array.path.is_file() else 0
+        if found != expected or not found:
+            raise DamagedStore(array.path, f"has {found:,} bytes, where {MANIFEST} promises {expected:,}")
+    return store

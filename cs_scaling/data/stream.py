@@ -1,0 +1,176 @@
+"""A sequence of tokens, made of stretches of memory-mapped files."""
+
+import mmap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from cs_scaling.config.base import digest
+from cs_scaling.errors import InputError
+
+_READ_AT_RANDOM_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Windows of seq_len + 1 tokens: a model reads all but the last of each, and predicts all but the first."""
+
+    tokens: np.ndarray
+    """int32, (rows, seq_len + 1)."""
+    segments: np.ndarray | None = None
+    """int32, the same shape: numbers the documents within each row, from 0."""
+
+
+@dataclass(frozen=True)
+class FileArray:
+    """Where an array of integers lies on disk."""
+
+    path: Path
+    dtype: str
+    size: int
+    offset: int = 0
+    content: str = ""
+    """A hash of what it holds, so that a rewritten file is mapped anew."""
+
+    def mapped(self) -> np.ndarray:
+        return _map(self)
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        """A stretch, by an ordinary read, since a pass over a mapping would count the whole file as our memory."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start * np.dtype(self.dtype).itemsize)
+            values = np.fromfile(file, self.dtype, count)
+        if len(values) < count:
+            raise _shrank(self.path)
+        return values
+
+
+def _shrank(path: Path) -> InputError:
+    return InputError(f"{path}: became shorter while it was in use. Restore it, and run the command again.")
+
+
+@lru_cache(maxsize=128)  # each mapping holds a file open, and a corpus may have more shards than we may open files
+def _map(array: FileArray) -> np.ndarray:
+    with array.path.open("rb") as file:
+        try:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            values = np.frombuffer(memory, array.dtype, array.size, array.offset)
+        except ValueError as error:
+            raise _shrank(array.path) from error
+    if len(memory) > _READ_AT_RANDOM_BYTES and hasattr(mmap, "MADV_RANDOM"):
+        memory.madvise(mmap.MADV_RANDOM)
+    return values
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A file of tokens. Its documents are known from an index, from a separating token, or not at all."""
+
+    tokens: FileArray
+    token_ends: FileArray | None = None
+    """Where each document ends."""
+    text_ends: FileArray | None = None
+    """The same, in bytes of the text."""
+    end_of_text: int | None = None
+
+    def document_starts(self, starts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Which tokens open a document, in `rows` that were read at `starts`. The first column is left False."""
+        opens = np.zeros(rows.shape, bool)
+        if self.token_ends is not None:
+            ends = self.token_ends.mapped()
+            first = ends.searchsorted(starts, "right")
+            counts = ends.searchsorted(starts + rows.shape[1]) - first
+            row = np.repeat(np.arange(len(starts)), counts)
+            document = np.arange(len(row)) + (first - (counts.cumsum() - counts))[row]
+            opens[row, ends[document] - starts[row]] = True
+        elif self.end_of_text is not None:
+            opens[:, 1:] = rows[:, :-1] == self.end_of_text
+        return opens
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """Pieces of shards, laid end to end. Where two pieces meet, a new document starts."""
+
+    shards: tuple[Shard, ...]
+    piece_shards: np.ndarray
+    piece_starts: np.ndarray
+    """Where each piece starts in its shard."""
+    offsets: np.ndarray
+    """Where each piece starts in the stream, and then the stream's length."""
+    fingerprint: str
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard]) -> Self:
+        """All the tokens of `shards`."""
+        offsets = np.cumsum([0, *(shard.tokens.size for shard in shards)], dtype=np.int64)
+        fingerprint = digest([(shard.tokens.content, shard.end_of_text) for shard in shards])
+        return cls(tuple(shards), np.arange(len(shards)), np.zeros(len(shards), np.int64), offsets, fingerprint)
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    @property
+    def has_documents(self) -> bool:
+        return all(shard.token_ends is not None or shard.end_of_text is not None for shard in self.shards)
+
+    def windows(self, seq_len: int) -> int:
+        """How many rows it holds, where each row starts at the last token of the one before."""
+        return max(0, len(self) - 1) // seq_len
+
+    def select(self, spans: np.ndarray, label: str, invert: bool = False) -> "Stream":
+        """The tokens within the disjoint (start, end) `spans`, or outside them. `label` says how they were chosen."""
+        edges, uses = np.unique(spans, return_counts=True)
+        edges = edges[uses == 1]  # spans that touch become one
+        cuts = np.union1d(edges, self.offsets)
+        kept = (edges.searchsorted(cuts[:-1], "right") % 2 == 1) != invert
+        starts, lengths = cuts[:-1][kept], np.diff(cuts)[kept]
+        pieces = self.offsets.searchsorted(starts, "right") - 1
+        return Stream(
+            self.shards,
+            self.piece_shards[pieces],
+            self.piece_starts[pieces] + starts - self.offsets[pieces],
+            np.concatenate([[0], lengths.cumsum()]),
+            digest(self.fingerprint, label),
+        )
+
+    def rows(self, starts: np.ndarray, length: int, documents: bool) -> Rows:
+        """`length` tokens from each of `starts`."""
+        tokens = np.empty((len(starts), length), np.int32)
+        opens = np.zeros(tokens.shape, bool) if documents else None
+        pieces = self.offsets.searchsorted(starts, "right") - 1
+        whole = starts + length <= self.offsets[pieces + 1]
+        owners = np.where(whole, self.piece_shards[pieces], -1)
+        places = self.piece_starts[pieces] + starts - self.offsets[pieces]
+        for owner in np.unique(owners[whole]):
+            shard, chosen = self.shards[owner], np.flatnonzero(owners == owner)
+            tokens[chosen] = found = sliding_window_view(shard.tokens.mapped(), length)[places[chosen]]
+            if opens is not None:
+                opens[chosen] = shard.document_starts(places[chosen], found)
+        for row in np.flatnonzero(~whole):
+            column = 0
+            for shard, start, count in self._stretches(int(starts[row]), length):
+                tokens[row, column : column + count] = found = shard.tokens.mapped()[start : start + count]
+                if opens is not None:
+                    opens[row, column : column + count] = shard.document_starts(np.array([start]), found[None])[0]
+                    opens[row, column] = column > 0
+                column += count
+        return Rows(tokens, None if opens is None else opens.cumsum(axis=1, dtype=np.int32))
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        """Up to `count` tokens from `start`, for a pass over the stream."""
+        stretches = self._stretches(start, min(count, len(self) - start))
+        return np.concatenate([shard.tokens.read(place, size) for shard, place, size in stretches])
+
+    def _stretches(self, start: int, count: int) -> Iterator[tuple[Shard, int, int]]:
+        piece, end = int(self.offsets.searchsorted(start, "right")) - 1, start + count
+        while start < end:
+            stop = min(end, int(self.offsets[piece + 1]))
+            place = int(self.piece_starts[piece] + start - self.offsets[piece])
+            yield self.shards[self.piece_shards[piece]], place, stop - start
+            piece, start = piece + 1, stop
