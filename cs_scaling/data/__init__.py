@@ -2,6 +2,7 @@
 
 from cs_scaling.data.corpus import Corpus, CorpusFacts
 from cs_scaling.data.opening import open_corpus, peek_corpus
+from cs_scaling.data.preparing import Prepared, prepare_text
 from cs_scaling.data.stream import Rows
 
-__all__ = ["Corpus", "CorpusFacts", "Rows", "open_corpus", "peek_corpus"]
+__all__ = ["Corpus", "CorpusFacts", "Prepared", "Rows", "open_corpus", "peek_corpus", "prepare_text"]

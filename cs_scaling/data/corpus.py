@@ -52,7 +52,7 @@ class Corpus:
     _validation: Mapping[str, Sequence[Part]]
 
     def train_rows(self, seed: int, indices: np.ndarray, seq_len: int, documents: bool = False) -> Rows:
-        """The rows of these numbers in an endless stream of shuffled windows. Each depends on (seed, number, seq_len)."""
+        """These rows of an endless stream of shuffled windows. Each depends on seed, number and seq_len alone."""
         self._check_training(seq_len, documents)
         indices = np.asarray(indices, np.int64)
         if indices.ndim != 1 or (indices < 0).any():

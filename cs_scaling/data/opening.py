@@ -12,12 +12,20 @@ from cs_scaling.data.corpus import Corpus, CorpusFacts, Part
 from cs_scaling.data.order import ORDER_VERSION, shares_of
 from cs_scaling.data.overlap import OVERLAP_VERSION, measure_overlap, passage_length
 from cs_scaling.data.paths import MissingFiles, matches
-from cs_scaling.data.sources import Source, open_source, open_validation, shared_vocabulary, sources_of
+from cs_scaling.data.sources import (
+    Source,
+    named_vocabulary,
+    open_source,
+    open_validation,
+    shared_vocabulary,
+    sources_of,
+)
 from cs_scaling.data.split import cap, hold_out
-from cs_scaling.data.vocabulary import KNOWN_SIZES, Vocabulary, hub_name, load_vocabulary
+from cs_scaling.data.vocabulary import KNOWN_SIZES, Vocabulary, hub_name
 from cs_scaling.errors import InputError
 
 _OVERLAP_WORTH_A_WARNING = 0.05
+_HELD_OUT_WORTH_A_WARNING = 0.2
 
 _Sets = Mapping[str, Sequence[Part]]
 
@@ -60,7 +68,7 @@ def _stated_vocab_size(sources: Sequence[Source], cache: Cache, obstacle: Except
         if config.tokenizer is not None:
             with suppress(MissingFiles):
                 try:
-                    return load_vocabulary(config.tokenizer, cache).size
+                    return named_vocabulary(config.tokenizer, cache).size
                 except NotPrepared:
                     return KNOWN_SIZES[hub_name(config.tokenizer)]
     if isinstance(obstacle, NotPrepared):
@@ -99,6 +107,11 @@ class _Opening:
                 self.warnings.append(
                     f"{source.label}: no whole documents could be held out, so its last {len(split.held_out):,} "
                     "tokens serve for validation. Give `validation` to choose others."
+                )
+            elif (share := len(split.held_out) / (len(split.held_out) + len(stream))) > _HELD_OUT_WORTH_A_WARNING:
+                self.warnings.append(
+                    f"{source.label}: has so few documents that holding out one takes {share:.0%} of it from "
+                    "training. Split it into more documents, or give `validation`."
                 )
         caps = [source.config.unique_tokens]
         if isinstance(self.config, Mixture) and self.config.unique_tokens is not None:

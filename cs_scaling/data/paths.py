@@ -19,6 +19,7 @@ _NOT_TEXT = (
     ".zip", ".mp3", ".mp4", ".wav", ".pyc", ".so", ".o", ".db", ".pkl", ".idx", ".crc",
 )  # fmt: skip
 _NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
+_GENERATED = "encodings"  # near-identical tables, which would stand on both sides of the split
 _OF_THIS_INSTALLATION = ("_sysconfigdata", "config-", "sitecustomize")
 
 
@@ -34,7 +35,7 @@ def python_source_files() -> list[Path]:
     """The standard library's modules."""
 
     def wanted(name: str) -> bool:
-        return name not in _NOT_LIBRARY and not name.startswith(_OF_THIS_INSTALLATION)
+        return name not in _NOT_LIBRARY and name != _GENERATED and not name.startswith(_OF_THIS_INSTALLATION)
 
     root = Path(sysconfig.get_path("stdlib"))
     files = [path for path in _walk(root, wanted) if path.suffix == ".py"] if root.is_dir() else []

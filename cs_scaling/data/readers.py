@@ -138,7 +138,7 @@ def _decompressed(file: io.BufferedReader) -> Any:
         return io.BufferedReader(_Zstd(file))
     if re.match(rb"BZh[1-9]1AY&SY", head):
         return bz2.BZ2File(file)
-    return lzma.LZMAFile(file) if head.startswith(b"\xfd7zXZ\0") else file  # noqa: SIM115 - the caller closes `file`
+    return lzma.LZMAFile(file) if head.startswith(b"\xfd7zXZ\0") else file
 
 
 class _Zstd(io.RawIOBase):

@@ -1,14 +1,16 @@
 """From data configs to one vocabulary and streams of tokens."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from cs_scaling.config.data import BYTES, DataSource, Mixture, PythonSource, TextFiles, TokenFiles, TrainedBPE
 from cs_scaling.data import paths
 from cs_scaling.data.cache import Cache
 from cs_scaling.data.split import cap, hold_out
-from cs_scaling.data.store import read_store
+from cs_scaling.data.store import MANIFEST, read_store
 from cs_scaling.data.stream import Shard, Stream
 from cs_scaling.data.token_files import open_token_files, verify_store
 from cs_scaling.data.vocabulary import BYTE_VOCABULARY, Vocabulary, load_vocabulary, train_bpe
@@ -93,12 +95,20 @@ def _disagreement(one: Source, other: Source) -> InputError:
     )
 
 
+def named_vocabulary(name: str, cache: Cache) -> Vocabulary:
+    """A tokenizer by name or path; a prepared folder stands for the one that made it."""
+    folder = Path(name).expanduser()
+    if name != BYTES and os.path.isfile(folder / MANIFEST):  # noqa: PTH113 - pathlib's raises for a long name
+        return read_store(folder).vocabulary()
+    return load_vocabulary(name, cache)
+
+
 def _own_vocabulary(source: Source, cache: Cache) -> Vocabulary:
     config = source.config
     if not isinstance(config, TokenFiles):
-        return load_vocabulary(str(config.tokenizer), cache)
+        return named_vocabulary(str(config.tokenizer), cache)
     if config.tokenizer is not None:
-        vocabulary = load_vocabulary(str(config.tokenizer), cache)
+        vocabulary = named_vocabulary(str(config.tokenizer), cache)
     elif folders := [path for path in paths.token_paths(config.path) if path.is_dir()]:
         vocabulary = read_store(folders[0]).vocabulary()
     elif config.vocab_size is not None:

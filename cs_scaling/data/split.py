@@ -66,7 +66,7 @@ def _choose(candidates: Iterable[_Candidate], total: int) -> list[tuple[int, int
     if held >= target / 4 or len(spans) > _MOST_DOCUMENTS / 2:
         return spans
     size, start, end = min(too_large, default=(total, 0, 0))
-    return [(start, end)] if size <= total / 4 and end > start else []
+    return [(start, end)] if size <= total / 2 and end > start else []
 
 
 def _indexed_documents(stream: Stream) -> Iterator[_Candidate]:

@@ -1,0 +1,84 @@
+"""`cs-scaling prepare`: tokenize a corpus once."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cs_scaling.cli.output import JsonFlag, note, print_json, print_warnings
+from cs_scaling.errors import InputError
+from cs_scaling.units import format_bytes, format_count
+
+_LOG_SECONDS = 10
+
+
+def prepare(
+    inputs: Annotated[list[str], typer.Argument(help="Files, folders or globs of text, JSON Lines or Parquet.")],
+    out: Annotated[Path, typer.Option(help="The folder to write.")],
+    tokenizer: Annotated[
+        str, typer.Option(help="bytes, bpe (trained on the text), a Hugging Face name, or a tokenizer.json.")
+    ] = "bytes",
+    vocab_size: Annotated[str | None, typer.Option(help="Of --tokenizer bpe; 4096 by default.")] = None,
+    text_field: Annotated[str, typer.Option(help="The key or column that holds the text.")] = "text",
+    workers: Annotated[int | None, typer.Option(min=1, help="The tokenizer's threads; one a core by default.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Turn text into a token store. If it is interrupted, run it again: it goes on where it stopped."""
+    from pydantic import ValidationError
+
+    from cs_scaling.config.data import TextFiles
+    from cs_scaling.data import prepare_text
+
+    if vocab_size is not None and tokenizer != "bpe":
+        raise InputError(f"--vocab-size is for --tokenizer bpe; the tokenizer {tokenizer!r} has a size of its own.")
+    chosen = tokenizer if vocab_size is None else {"vocab_size": vocab_size}
+    try:
+        config = TextFiles.model_validate({"path": inputs, "tokenizer": chosen, "text_field": text_field})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        option = "INPUTS" if problem["loc"][0] == "path" else f"--{problem['loc'][-1]}".replace("_", "-")
+        raise InputError(f"{option}: {problem['msg'].removeprefix('Value error, ')}.") from error
+    if workers is not None:
+        os.environ["RAYON_NUM_THREADS"] = str(workers)  # the tokenizers library has no other setting for it
+    with _showing_progress() as progress:
+        prepared = prepare_text(config, out, progress)
+    print_warnings(prepared.warnings)
+    if as_json:
+        print_json(asdict(prepared))
+        return
+    print(
+        f"{out} {'already holds' if prepared.cached else 'now holds'} {format_count(prepared.tokens)} tokens: "
+        f"{prepared.documents:,} documents, {format_bytes(prepared.text_bytes)} of text, "
+        f"a vocabulary of {prepared.vocab_size:,}."
+    )
+    print(f"In a grid file:  data: {{kind: tokens, path: {json.dumps(str(out.absolute()), ensure_ascii=False)}}}")
+
+
+@contextmanager
+def _showing_progress() -> Iterator[Callable[[str, float], None]]:
+    """A bar for each stage on a terminal; in a log, a line now and then."""
+    from rich.console import Console
+    from rich.progress import Progress, TaskID
+
+    stages: dict[str, TaskID] = {}
+    logged = time.monotonic()
+    bars = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+
+    def show(doing: str, fraction: float) -> None:
+        nonlocal logged
+        if bars.disable and (doing not in stages or time.monotonic() - logged > _LOG_SECONDS):
+            note(f"{doing}: {fraction:.0%}")
+            logged = time.monotonic()
+        if doing not in stages:
+            stages[doing] = bars.add_task(doing, total=1)
+        bars.update(stages[doing], completed=fraction)
+
+    with bars:
+        yield show

@@ -1,0 +1,75 @@
+"""Tokenizing text ahead of time, into a folder that can be moved and shared."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from cs_scaling.config.data import TextFiles
+from cs_scaling.data.cache import Cache, Progress, hash_files
+from cs_scaling.data.paths import MARKER, text_files
+from cs_scaling.data.sources import shared_vocabulary, sources_of
+from cs_scaling.data.store import MANIFEST, DamagedStore, Store, read_store
+from cs_scaling.data.token_files import verify_store
+from cs_scaling.data.writer import Recipe, write_store
+from cs_scaling.errors import InputError
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What a prepared folder holds."""
+
+    path: Path
+    tokens: int
+    documents: int
+    text_bytes: int
+    vocab_size: int
+    fingerprint: str
+    cached: bool
+    """Whether it was finished already."""
+    warnings: tuple[str, ...]
+
+
+def prepare_text(config: TextFiles, out: Path, progress: Progress | None = None) -> Prepared:
+    """Tokenize all of `config.path` into the folder `out`, for use as `{kind: tokens, path: out}`.
+
+    An interrupted call goes on where it stopped. A finished folder is never overwritten.
+    """
+    out = Path(out)
+    files, warnings = text_files(config.path)
+    finished = _finished_store(out)
+    cache = Cache(out / ".cache", progress)
+    out.mkdir(parents=True, exist_ok=True)
+    (out / MARKER).touch()
+    vocabulary = shared_vocabulary(sources_of(config), cache)
+    shutil.rmtree(cache.folder / "stores", ignore_errors=True)  # the copy of the text that a BPE was trained on
+    recipe = Recipe(files, hash_files(files, cache), config.text_field, vocabulary)
+    if finished is not None:
+        if finished.manifest.recipe != recipe.key:
+            raise InputError(f"{out}: holds tokens of other text or another tokenizer. Delete it, or choose a new one.")
+        try:
+            finished.vocabulary()
+            verify_store(finished, cache)
+        except DamagedStore:
+            (out / MANIFEST).unlink()
+            finished = None
+    manifest = write_store(recipe, out, cache).manifest
+    return Prepared(
+        path=out,
+        tokens=manifest.tokens,
+        documents=manifest.documents,
+        text_bytes=manifest.text_bytes,
+        vocab_size=manifest.vocab_size,
+        fingerprint=manifest.content,
+        cached=finished is not None,
+        warnings=(*warnings, *manifest.warnings),
+    )
+
+
+def _finished_store(out: Path) -> Store | None:
+    """The store that `out` holds, if any. A place that holds anything else is refused."""
+    with suppress(DamagedStore):
+        return read_store(out)
+    if out.exists() and not (out / MARKER).exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out}: already exists, and holds other things. Choose a new or empty folder.")
+    return None
