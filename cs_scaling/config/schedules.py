@@ -1,0 +1,233 @@
+"""Learning-rate schedules. Steps count from 0, and a fraction of the run is truncated to whole steps."""
+
+import math
+from collections.abc import Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import Field, model_validator
+
+from cs_scaling.config.base import Config, Whole
+from cs_scaling.config.kinds import Kinds
+from cs_scaling.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+    import optax
+
+Array: TypeAlias = Any
+"""A number, a NumPy array or a JAX array. Formulas take `xp`, either `numpy` or `jax.numpy`, to serve all three."""
+
+Trunk: TypeAlias = tuple[dict[str, Any], int]
+"""A key and a length: runs with equal keys agree bit for bit on the steps below the smaller length."""
+
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+WarmupFraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+def fraction_or_steps(given: Any, fraction: str, steps: str) -> Any:
+    """Raw fields in which a number of steps has displaced the default fraction. Two values are refused."""
+    if not isinstance(given, Mapping) or given.get(steps) is None:
+        return given
+    if given.get(fraction) is not None:
+        raise ValueError(f"give {fraction} or {steps}, not both; remove one, or set it to null")
+    return {**given, fraction: None}
+
+
+class Schedule(Config):
+    """A linear warmup from `init_value` to `peak_value`, then whatever a subclass's `after_warmup` says."""
+
+    kind: str
+    peak_value: NonNegative = 3e-4
+    """The rate at the end of the warmup."""
+    warmup_frac: WarmupFraction | None = 0.05
+    """The warmup as a fraction of the run."""
+    warmup_steps: Whole | None = None
+    """The warmup in steps, in place of `warmup_frac`."""
+    init_value: NonNegative = 0.0
+    """The rate at the start of the warmup."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_warmup(cls, given: Any) -> Any:
+        return fraction_or_steps(given, "warmup_frac", "warmup_steps")
+
+    def replace(self, **changes: object) -> Self:
+        """A checked copy with some fields changed. A new warmup displaces the old, whatever its unit."""
+        if any(changes.get(name) is not None for name in ("warmup_frac", "warmup_steps")):
+            changes = {"warmup_frac": None, "warmup_steps": None} | changes
+        return super().replace(**changes)
+
+    def after_warmup(self, step: Array, n_steps: int, xp: ModuleType) -> Array:
+        """The rate from the end of the warmup on. `step` is an array of integers, and may pass `n_steps`."""
+        raise NotImplementedError(f"{type(self).__name__} must define after_warmup(self, step, n_steps, xp)")
+
+    def warmup(self, n_steps: int) -> int:
+        """How many steps the warmup lasts."""
+        return int(n_steps * (self.warmup_frac or 0)) if self.warmup_steps is None else self.warmup_steps
+
+    def check(self, n_steps: int) -> None:
+        """Refuse a run length that this schedule cannot serve."""
+        if n_steps < 1:
+            raise InputError(f"a run needs at least 1 step, found {n_steps}")
+        if (warmup := self.warmup(n_steps)) >= n_steps:
+            raise InputError(
+                f"the warmup of {warmup:,} steps must be shorter than the run of {n_steps:,} steps; "
+                "lower warmup_steps, give warmup_frac in its place, or train for longer"
+            )
+
+    def rate(self, step: Array, n_steps: int, xp: ModuleType) -> Array:
+        """The rate at each step, computed with `xp`."""
+        warmup = self.warmup(n_steps)
+        rising = self.init_value + (self.peak_value - self.init_value) * (step / max(1, warmup))
+        return xp.where(step < warmup, rising, self.after_warmup(xp.maximum(step, warmup), n_steps, xp))
+
+    def values(self, steps: "np.ndarray", n_steps: int) -> "np.ndarray":
+        """The rate at each step, in float64 and without JAX."""
+        import numpy as np
+
+        return np.asarray(self.rate(np.asarray(steps, np.int64), n_steps, np), np.float64)
+
+    def build(self, n_steps: int) -> "optax.Schedule":
+        """The schedule of a run of `n_steps`, as a function of the step."""
+        import jax.numpy as jnp
+
+        self.check(n_steps)
+        return lambda step: self.rate(jnp.asarray(step), n_steps, jnp)
+
+    def trunk(self, n_steps: int) -> Trunk | None:
+        """The first steps that runs of other lengths can share, if there are any."""
+        return None
+
+    def sharing_obstacle(self) -> str | None:
+        """Why runs of different lengths share no steps, and the cure."""
+        if self.trunk(1) is None:
+            return (
+                f"The schedule {self.kind} depends on the run's length; "
+                "under warmup_stable_decay with warmup_steps, runs of different lengths would share a trunk."
+            )
+        if self.warmup_frac:
+            return "warmup_frac gives each length its own warmup; with warmup_steps they would share a trunk."
+        return None
+
+    def _trunk_key(self, n_steps: int, *unused: str) -> dict[str, Any]:
+        kept = {name: value for name, value in self.meaning().items() if name not in ("warmup_frac", *unused)}
+        return kept | {"warmup_steps": self.warmup(n_steps)}
+
+
+schedule_kinds = Kinds(Schedule, default="warmup_cosine_decay")
+register_schedule = schedule_kinds.register
+ScheduleConfig = Annotated[Schedule, schedule_kinds]
+
+
+@register_schedule
+class WarmupCosineDecay(Schedule):
+    """Warmup, then half a cosine down to `final_lr_frac` of the peak: optax's `warmup_cosine_decay_schedule`."""
+
+    kind: Literal["warmup_cosine_decay"] = "warmup_cosine_decay"
+    final_lr_frac: Fraction = 0.1
+    """The rate at the end of the run, as a fraction of the peak."""
+
+    def after_warmup(self, step: Array, n_steps: int, xp: ModuleType) -> Array:
+        warmup = self.warmup(n_steps)
+        progress = xp.minimum((step - warmup) / max(1, n_steps - warmup), 1)
+        left = (1 + xp.cos(math.pi * progress)) / 2
+        return self.peak_value * (self.final_lr_frac + (1 - self.final_lr_frac) * left)
+
+
+@register_schedule
+class WarmupDecay(Schedule):
+    """Warmup, then a constant, linear or cosine course: VeOmni's three styles. A peak of 0 gives 0 throughout."""
+
+    kind: Literal["warmup_decay"] = "warmup_decay"
+    peak_value: NonNegative = 1e-3
+    """The rate at the end of the warmup."""
+    warmup_frac: WarmupFraction | None = 0.0
+    """The warmup as a fraction of the run."""
+    style: Literal["constant", "linear", "cosine"] = "constant"
+    """The course after the warmup."""
+    min_value: NonNegative = 1e-7
+    """The floor of the linear and cosine styles."""
+    decay_end_frac: NonNegative = 1.0
+    """Where the cosine ends, as a fraction of the run. It may exceed 1."""
+    cycles: NonNegative = 0.5
+    """How many periods the cosine covers."""
+
+    def rate(self, step: Array, n_steps: int, xp: ModuleType) -> Array:
+        return super().rate(step, n_steps, xp) * (self.peak_value > 0)
+
+    def after_warmup(self, step: Array, n_steps: int, xp: ModuleType) -> Array:
+        warmup, end = self.warmup(n_steps), int(n_steps * self.decay_end_frac)
+        match self.style:
+            case "constant":
+                return self.peak_value
+            case "linear":
+                return xp.maximum(self.min_value, self.peak_value * ((n_steps - step) / max(1, n_steps - warmup)))
+            case "cosine":
+                left = (1 + xp.cos(2 * math.pi * self.cycles * ((step - warmup) / max(1, end - warmup)))) / 2
+                return self.min_value + (self.peak_value - self.min_value) * xp.where(step > end, 0, left)
+
+    def trunk(self, n_steps: int) -> Trunk | None:
+        if self.style != "constant":
+            return None
+        return self._trunk_key(n_steps, "min_value", "decay_end_frac", "cycles"), n_steps
+
+
+class _EndsInCooldown(Schedule):
+    """A course that does not depend on the run's length, times a cooldown.
+
+    Being a factor, the cooldown brings no jump where it overlaps the warmup.
+    """
+
+    decay_frac: Fraction = 0.2
+    """The cooldown as a fraction of the run."""
+    final_lr_frac: Fraction = 0.0
+    """The fraction of the rate that the cooldown leaves."""
+    decay_shape: Literal["linear", "sqrt", "cosine"] = "linear"
+    """The cooldown's shape as x goes from 0 to 1: 1 − x, 1 − √x, or (1 + cos πx)/2."""
+
+    def rate(self, step: Array, n_steps: int, xp: ModuleType) -> Array:
+        rate, cooldown = super().rate(step, n_steps, xp), int(n_steps * self.decay_frac)
+        if cooldown == 0:
+            return rate
+        x = xp.clip((step - (n_steps - cooldown)) / cooldown, 0, 1)
+        match self.decay_shape:
+            case "linear":
+                fallen = x
+            case "sqrt":
+                fallen = xp.sqrt(x)
+            case "cosine":
+                fallen = (1 - xp.cos(math.pi * x)) / 2
+        return rate * (1 - (1 - self.final_lr_frac) * fallen)
+
+    def trunk(self, n_steps: int) -> Trunk | None:
+        key = self._trunk_key(n_steps, "decay_frac", "final_lr_frac", "decay_shape")
+        return key, n_steps - int(n_steps * self.decay_frac)
+
+    def sharing_obstacle(self) -> str | None:
+        if self.decay_frac == 1:
+            return "The cooldown takes the whole run; with a lower decay_frac, the steps before it would be shared."
+        return super().sharing_obstacle()
+
+
+@register_schedule
+class WarmupStableDecay(_EndsInCooldown):
+    """Warmup, a constant stretch and a cooldown, so that runs can share a trunk (Hägele et al. 2024)."""
+
+    kind: Literal["warmup_stable_decay"] = "warmup_stable_decay"
+
+    def after_warmup(self, step: Array, n_steps: int, xp: ModuleType) -> Array:
+        return self.peak_value
+
+
+@register_schedule
+class InverseSqrt(_EndsInCooldown):
+    """A warmup of W steps, then peak·√(W/step), with an optional cooldown. Without a warmup, W counts as 1."""
+
+    kind: Literal["inverse_sqrt"] = "inverse_sqrt"
+    decay_frac: Fraction = 0.0
+    """The cooldown as a fraction of the run."""
+
+    def after_warmup(self, step: Array, n_steps: int, xp: ModuleType) -> Array:
+        return self.peak_value * xp.sqrt(max(1, self.warmup(n_steps)) / xp.maximum(step, 1))

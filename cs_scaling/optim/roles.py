@@ -1,0 +1,71 @@
+"""Paths and roles for the parameters of a model that is not ours."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+
+from cs_scaling.config.parameters import ParamInfo, Role
+from cs_scaling.errors import InputError, did_you_mean
+
+_BIAS = re.compile(r"(^|[/_])(b|bias|biases)_?\d*$")
+_NORM = re.compile(r"norm|(^|[/_])(ln|rms)\d*([/_]|$)|(^|[/_])(scale|gain|gamma)$")
+_HEAD = re.compile(r"unembed|(^|/)((lm_|output_)?head|embed_out|logits|logits_dense|classifier|readout)(/|$)")
+_EMBEDDING = re.compile(r"embed|(^|[/_])(emb|wte|wpe)(/|$)")
+_MLP_OUTPUT = re.compile(r"(^|[/_])down(_proj)?(/|$)|(mlp|ffn|feed_forward)[^/]*/(c_proj|fc2|wo|w_out|out|output)(/|$)")
+
+
+def flatten(tree: Any) -> dict[str, Any]:
+    """A tree's leaves by path, as in "blocks/0/mlp/kernel", in the tree's own order."""
+    flat = {}
+    for keys, leaf in jax.tree.leaves_with_path(tree):
+        if len(keys) > 1 and keys[-1] == jax.tree_util.GetAttrKey("value"):  # an NNX variable's box
+            keys = keys[:-1]
+        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        if path in flat:
+            raise InputError(f"two parameters have the path {path!r}; rename one")
+        flat[path] = leaf
+    return flat
+
+
+def infer_role(path: str, rank: int) -> Role:
+    """The role that a parameter's path suggests. Names come before ranks, since a stack of norms is a matrix."""
+    name = path.lower()
+    if _BIAS.search(name) and (rank < 2 or "bias" in name):  # `b` alone may be a matrix, as in LoRA
+        return "bias"
+    if rank < 2 or _NORM.search(name):
+        return "norm"
+    if _HEAD.search(name):
+        return "head"
+    return "embedding" if _EMBEDDING.search(name) else "hidden"
+
+
+def describe(tree: Any, roles: Mapping[str, Role | ParamInfo]) -> dict[str, ParamInfo]:
+    """Each parameter's `ParamInfo` by path: from the first pattern in `roles` that matches, or else inferred."""
+    flat = flatten(tree)
+    for pattern, role in roles.items():
+        if not any(_matches(path, pattern) for path in flat):
+            raise InputError(f"in roles, {pattern!r} matches no parameter. {did_you_mean(pattern, flat)}")
+        if not isinstance(role, ParamInfo) and role not in get_args(Role):
+            raise InputError(f"in roles, {role!r} is not a role. {did_you_mean(role, get_args(Role))}")
+    return {path: _describe_one(path, leaf, roles) for path, leaf in flat.items()}
+
+
+def _matches(path: str, pattern: str) -> bool:
+    return path == pattern or fnmatchcase(path, pattern)
+
+
+def _describe_one(path: str, leaf: Any, roles: Mapping[str, Role | ParamInfo]) -> ParamInfo:
+    given = next((role for pattern, role in roles.items() if _matches(path, pattern)), None)
+    if isinstance(leaf, ParamInfo) and given is None:
+        return leaf
+    rank = 2 if isinstance(leaf, ParamInfo) else leaf.ndim if hasattr(leaf, "ndim") else jnp.ndim(leaf)
+    if not isinstance(given, ParamInfo):
+        role = given or infer_role(path, rank)
+        given = ParamInfo(role, mlp_output=role == "hidden" and bool(_MLP_OUTPUT.search(path.lower())))
+    if given.role == "hidden" and rank < 2:
+        raise InputError(f"{path!r} is not a matrix, so its role cannot be hidden; make it norm or bias")
+    return given

@@ -1,0 +1,60 @@
+"""An optimizer for a loop of the user's own: it counts its steps, and takes any tree of parameters."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cs_scaling.config.parameters import ParamInfo, Role
+from cs_scaling.errors import InputError, did_you_mean
+from cs_scaling.optim.roles import describe, flatten
+
+
+class ScheduledState(NamedTuple):
+    step: jax.Array
+    """How many updates have been made: the place in every schedule."""
+    inner: Any
+    """The update rule's state. With groups, a dict from each group's name to its state."""
+
+
+def scheduled(
+    chain_at: Callable[[jax.Array, dict[str, ParamInfo]], optax.GradientTransformation],
+    roles: Mapping[str, Role | ParamInfo],
+) -> optax.GradientTransformation:
+    """At each step, the transformation that `chain_at(step, infos)` gives for the flattened parameters."""
+
+    def init(params: Any) -> ScheduledState:
+        step = jnp.zeros((), jnp.int32)
+        return ScheduledState(step, chain_at(step, describe(params, roles)).init(flatten(params)))
+
+    def update(grads: Any, state: ScheduledState, params: Any = None) -> tuple[Any, ScheduledState]:
+        flat, chain = flatten(grads), chain_at(state.step, describe(grads, roles))
+        updates, inner = chain.update(flat, state.inner, None if params is None else flatten(params))
+        tree = jax.tree.unflatten(jax.tree.structure(grads), [updates[path] for path in flat])
+        return tree, ScheduledState(optax.safe_increment(state.step), inner)
+
+    return optax.GradientTransformation(init, update)
+
+
+def restore_groups(state: ScheduledState, saved: ScheduledState, names: Iterable[str]) -> ScheduledState:
+    """`state` with the named groups as they are in `saved`, which may have other groups besides.
+
+    The other groups keep their state. All groups advance together, so the step is that of `saved`.
+    """
+    restored = {}
+    for name in [names] if isinstance(names, str) else names:
+        for label, groups in (("state", state.inner), ("saved state", saved.inner)):
+            if not isinstance(groups, Mapping):
+                raise InputError(f"the {label} has no groups; it must come from a grouped, muon or anvil optimizer")
+            if name not in groups:
+                raise InputError(f"the {label} has no group {name!r}. {did_you_mean(name, groups)}")
+        here, there = ({path: jnp.shape(x) for path, x in flatten(s.inner[name]).items()} for s in (state, saved))
+        if differing := sorted(here.items() ^ there.items()):
+            raise InputError(
+                f"the saved group {name!r} has other parameters or another optimizer: "
+                f"its state differs at {differing[0][0]!r}. Leave it out of the names."
+            )
+        restored[name] = saved.inner[name]
+    return ScheduledState(saved.step, {**state.inner, **restored})
