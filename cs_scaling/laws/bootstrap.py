@@ -1,0 +1,45 @@
+"""Intervals for coefficients, from refits to resampled runs."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cs_scaling.laws.forms.base import Estimate
+
+LEVEL = 0.9
+MAX_RESAMPLES = 100_000
+MIN_UNITS = 3
+_WEIGHTS_AT_ONCE = 2_000_000
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Each coefficient's value in every resample, and how many independent units were resampled."""
+
+    values: dict[str, np.ndarray] = field(default_factory=dict)
+    units: int = 0
+
+    def interval(self, draws: np.ndarray) -> tuple[float, float]:
+        """Hesterberg's expanded percentile interval (2015), which makes up for having few units."""
+        from scipy.special import ndtr, stdtrit
+
+        if np.isnan(draws).all():
+            return np.nan, np.nan
+        tail = ndtr(stdtrit(self.units - 1, (1 - LEVEL) / 2) * np.sqrt(self.units / (self.units - 1)))
+        low = np.nanquantile(draws, tail, method="lower")
+        return float(low), float(np.nanquantile(draws, 1 - tail, method="higher"))
+
+
+def resample(estimate: Estimate, units: np.ndarray, resamples: int, seed: int) -> Draws:
+    """Draw whole units with replacement, and refit. `units` numbers the unit of each row from 0."""
+    count = int(units.max()) + 1
+    if not resamples or count < MIN_UNITS:
+        return Draws(units=count)
+    random, size, parts = np.random.default_rng(seed), max(1, _WEIGHTS_AT_ONCE // len(units)), []
+    for start in range(0, resamples, size):
+        picks = random.multinomial(count, np.full(count, 1 / count), min(size, resamples - start))
+        which = np.arange(len(picks))
+        if count < 10:  # few units make few distinct resamples
+            picks, which = np.unique(picks, axis=0, return_inverse=True)
+        parts.append({name: values[which] for name, values in estimate.refit(picks[:, units].astype(float)).items()})
+    return Draws({name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, count)

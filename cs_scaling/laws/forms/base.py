@@ -1,0 +1,173 @@
+"""What every law provides, and the fitting that those with a formula share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from cs_scaling.errors import InputError, did_you_mean
+from cs_scaling.laws.screening import Selection, count_levels, families
+from cs_scaling.laws.solver import Model, Objective, Problem, solve, with_slopes
+from cs_scaling.laws.tables.runs import origin
+
+Arrays = Mapping[str, Any]
+"""Coefficients or inputs by name. They broadcast, so that one call evaluates many fits at many runs."""
+
+
+class TooFewRunsError(InputError):
+    """The table is sound, but holds too little to fit this law. The message says which runs to add."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The best coefficients, and a function that refits them under each row of weights [refit, row]."""
+
+    coefficients: dict[str, float]
+    objective: float
+    refit: Callable[[np.ndarray], dict[str, np.ndarray]]
+    converged: bool = True
+    at_bounds: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Form(ABC):
+    """A kind of law. Its fields are its options, which are saved with a fitted law."""
+
+    name: ClassVar[str]
+    default_objective: ClassVar[str] = "huber"
+    default_resamples: ClassVar[int] = 1000
+
+    @property
+    @abstractmethod
+    def formula(self) -> str: ...
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return ("params", "tokens")
+
+    @property
+    def output(self) -> str:
+        return "loss"
+
+    def bind(self, runs: pd.DataFrame) -> "Form":
+        """This form, with the options that depend on the table settled."""
+        return self
+
+    @abstractmethod
+    def select(self, runs: pd.DataFrame) -> Selection:
+        """The rows to fit."""
+
+    @abstractmethod
+    def check(self, rows: pd.DataFrame) -> None:
+        """Raise TooFewRunsError where these rows cannot determine the coefficients."""
+
+    @abstractmethod
+    def estimate(self, rows: pd.DataFrame, objective: Objective, weights: np.ndarray) -> Estimate: ...
+
+    @abstractmethod
+    def evaluate(self, c: Arrays, x: Arrays) -> np.ndarray:
+        """The output under coefficients `c` at inputs `x`."""
+
+    def outputs(self, c: Arrays, x: Arrays) -> dict[str, np.ndarray]:
+        """Everything that the law predicts, by name."""
+        return {self.output: self.evaluate(c, x)}
+
+    def features(self, rows: pd.DataFrame) -> Arrays:
+        """The inputs of `evaluate` for these rows."""
+        return {name: rows[name].to_numpy(dtype=float) for name in self.inputs}
+
+    def arguments(self, given: Arrays) -> Arrays:
+        """The inputs of `evaluate` from those that a user passed to `predict`."""
+        if set(given) != set(self.inputs):
+            wanted = ", ".join(f"{name}=..." for name in self.inputs)
+            raise InputError(f"The {self.name} law predicts from ({wanted}); got ({', '.join(given)}).")
+        return {name: np.asarray(value, dtype=float) for name, value in given.items()}
+
+    def units(self, rows: pd.DataFrame) -> np.ndarray:
+        """A label for each set of rows that the bootstrap draws together."""
+        return families(rows)
+
+
+@dataclass(frozen=True)
+class Unknowns:
+    """A law as the solver sees it: well-scaled unknowns, one for each coefficient and in the same order."""
+
+    starts: np.ndarray
+    decode: Callable[..., dict[str, np.ndarray]]
+    bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    model: Model | None = None  # where slopes by formula are worth having
+
+
+@dataclass(frozen=True)
+class Formula(Form):
+    """A law with a formula, found by the solver. `fixed` holds coefficients at given values."""
+
+    fixed: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    @abstractmethod
+    def names(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def unknowns(self, x: Arrays, y: np.ndarray) -> Unknowns: ...
+
+    @property
+    def free(self) -> int:
+        return len(self.names) - len(self.fixed)
+
+    def check(self, rows: pd.DataFrame) -> None:
+        distinct = len(rows.drop_duplicates(list(self.inputs)))
+        if distinct <= self.free or max(count_levels(rows[name]) for name in self.inputs) < 2:
+            raise TooFewRunsError(
+                f"{origin(rows).source}: the {self.name} law has {self.free} coefficients to fit, and the table has "
+                f"{distinct} usable runs that differ in {' or '.join(self.inputs)}. "
+                f"Add at least {max(self.free + 1 - distinct, 1)} more, at new values."
+            )
+
+    def estimate(self, rows: pd.DataFrame, objective: Objective, weights: np.ndarray) -> Estimate:
+        for name in self.fixed.keys() - set(self.names):
+            raise InputError(f"The {self.name} law has no coefficient {name!r}. {did_you_mean(name, self.names)}")
+        x, y = self.features(rows), rows[self.output].to_numpy(dtype=float)
+        unknowns = self.unknowns(x, y)
+
+        def decode(values: np.ndarray) -> dict[str, np.ndarray]:
+            with np.errstate(all="ignore"):
+                held = {name: np.full(len(values), value, float) for name, value in self.fixed.items()}
+                return unknowns.decode(*values.T) | held
+
+        def predict(values: np.ndarray) -> np.ndarray:
+            return self.evaluate({name: value[:, None] for name, value in decode(values).items()}, x)
+
+        low, high = np.array([unknowns.bounds.get(name, (-np.inf, np.inf)) for name in self.names], float).T
+        problem = Problem(unknowns.model or with_slopes(predict), y, unknowns.starts, low, high)
+        if self.fixed:
+            problem = replace(self._hold_fixed(problem, unknowns), model=with_slopes(predict))
+        found = solve(problem, objective, problem.starts, weights[None, :])
+        if not np.isfinite(found.objective.min()):
+            raise InputError(
+                f"{origin(rows).source}: the {self.name} law gives no finite prediction of {self.output} from any "
+                "start. Check the columns used; for values that are not all positive, use --objective squares."
+            )
+        near_best = found.objective <= found.objective.min() * (1 + 1e-6) + 1e-20
+        best = found.unknowns[[found.objective.argmin()]]
+        bounded = (best[0] <= low) | (best[0] >= high)
+        return Estimate(
+            {name: float(value[0]) for name, value in decode(best).items()},
+            float(found.objective.min()),
+            lambda weights: decode(solve(problem, objective, best, weights).unknowns),
+            bool(found.converged[near_best].any()),
+            tuple(name for name, hit in zip(self.names, bounded, strict=True) if hit and name not in self.fixed),
+        )
+
+    def _hold_fixed(self, problem: Problem, unknowns: Unknowns) -> Problem:
+        """Pin the unknowns of fixed coefficients. An exponent is its own unknown, and other starts depend on it."""
+        starts, low, high = problem.starts.copy(), problem.low.copy(), problem.high.copy()
+        decoded = unknowns.decode(*starts.T)
+        for name, value in self.fixed.items():
+            index = self.names.index(name)
+            pinned = value if np.array_equal(decoded[name], starts[:, index]) else starts[0, index]
+            starts[:, index] = low[index] = high[index] = pinned
+        return replace(problem, starts=np.unique(starts, axis=0), low=low, high=high)

@@ -1,0 +1,200 @@
+"""A fitted law."""
+
+import html
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from cs_scaling.errors import InputError, did_you_mean
+from cs_scaling.laws.allocation import Allocation, FlopCount, Spending, Surface, budget_for, positive
+from cs_scaling.laws.backtest import folds, scale_of
+from cs_scaling.laws.bootstrap import Draws
+from cs_scaling.laws.forms.base import Arrays, Form, Formula
+from cs_scaling.laws.forms.frontiers import Frontier
+from cs_scaling.laws.screening import Exclusion
+from cs_scaling.laws.solver import OBJECTIVES
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False)
+class Law:
+    """What `fit` returns.
+
+    `runs` are the rows that were fitted, `excluded` the others with their reasons, and `columns` the table's name for
+    each of our columns. `objective` is the minimum of the objective named `objective_name`.
+    """
+
+    form: Form
+    coefficients: dict[str, float]
+    objective: float
+    objective_name: str
+    runs: pd.DataFrame
+    excluded: tuple[Exclusion, ...] = ()
+    warnings: tuple[str, ...] = ()
+    columns: Mapping[str, str] = field(default_factory=dict)
+    draws: Draws = field(default_factory=Draws)
+
+    @property
+    def name(self) -> str:
+        return self.form.name
+
+    @property
+    def formula(self) -> str:
+        return self.form.formula
+
+    @property
+    def n_runs(self) -> int:
+        return len(self.runs)
+
+    @cached_property
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        """The 90% bootstrap interval of each coefficient; empty where there were no resamples."""
+        return {name: self.draws.interval(values) for name, values in self.draws.values.items()}
+
+    @cached_property
+    def residuals(self) -> pd.DataFrame:
+        """The fitted points with `observed`, `predicted`, and `error`: predicted/observed − 1."""
+        points = self.form.points(self.runs) if isinstance(self.form, Frontier) else self.runs
+        return self._compared(points, self.coefficients)
+
+    @property
+    def mean_error(self) -> float:
+        """The mean absolute relative error on the fitted runs. A forecast's is larger."""
+        return float(self.residuals["error"].replace([np.inf, -np.inf], np.nan).abs().mean())
+
+    def predict(self, *, of: str | None = None, **inputs: Any) -> Any:
+        """The law's output at numbers or arrays, as in `predict(params=7e9, tokens=140e9)`.
+
+        `of` picks among several outputs: `of="batch_tokens"` for `hyperparameters`, `of="params"` for `isoflop`.
+        """
+        outputs = self.form.outputs(self.coefficients, self.form.arguments(inputs))
+        if (name := of or self.form.output) not in outputs:
+            raise InputError(f"The {self.name} law does not predict {name!r}. {did_you_mean(name, outputs)}")
+        return outputs[name] if np.ndim(outputs[name]) else float(outputs[name])
+
+    def allocate(
+        self,
+        flops: float | None = None,
+        *,
+        loss: float | None = None,
+        inference_tokens: float = 0,
+        unique_tokens: float | None = None,
+    ) -> Allocation:
+        """The best size and length for a budget of `flops`, or the cheapest that reaches `loss`.
+
+        The budget also pays for `inference_tokens`. With `unique_tokens`, the `data_constrained` law weighs repeating
+        them, and any other law trains on no more than that.
+        """
+        if (flops is None) == (loss is None):
+            raise InputError("Give a budget or a target, and not both: allocate(1e21) or allocate(loss=2.1).")
+        flops = None if flops is None else positive("The budget", flops, "1e21")
+        target = 0.0 if loss is None else positive("The target loss", loss, "2.1")
+        inference = positive("inference_tokens", inference_tokens, "1e12") if inference_tokens else 0.0
+        unique = math.inf if unique_tokens is None else positive("unique_tokens", unique_tokens, "1e11")
+        if isinstance(self.form, Frontier):
+            if inference or unique_tokens:
+                raise InputError(f"The {self.name} law knows only the optimum. For other loads, use --law chinchilla.")
+            return self._on_frontier(flops or budget_for(lambda budget: self.predict(flops=budget), target))
+        if self.form.output != "loss" or set(self.form.inputs) - {"unique_tokens"} != {"params", "tokens"}:
+            raise InputError(f"The {self.name} law gives no loss for a size and a length. Use --law chinchilla.")
+        repeats = "unique_tokens" in self.form.inputs
+        spending = Spending(FlopCount.of(self.runs), inference, math.inf if repeats else unique)
+
+        def surface(c: Arrays) -> Surface:
+            return lambda n, d: self.form.evaluate(c, {"params": n, "tokens": d, "unique_tokens": unique})
+
+        best = surface(self.coefficients)
+        flops = flops or budget_for(lambda budget: spending.best_loss(best, budget), target)
+        allocation = spending.allocate(best, flops)
+        if not self.draws.values:
+            return allocation
+        sizes = spending.best_params(surface({name: v[:, None] for name, v in self.draws.values.items()}), flops)
+        return replace(allocation, params_interval=self.draws.interval(sizes))
+
+    def _on_frontier(self, flops: float) -> Allocation:
+        best = {name: self.predict(flops=flops, of=name) for name in ("params", "tokens", "loss")}
+        if not self.draws.values:
+            return Allocation(flops, **best)
+        sizes = self.form.outputs(self.draws.values, {"flops": flops})["params"]
+        return Allocation(flops, **best, params_interval=self.draws.interval(sizes))
+
+    def backtest(self) -> pd.DataFrame:
+        """Refit to the smaller runs and predict the larger, in up to four folds.
+
+        The columns are those of `residuals`, with `fold` and `reach`: a run's size over the largest that its fold saw.
+        """
+        if not isinstance(self.form, Formula) or self.name == "multi_power":
+            raise InputError(f"The {self.name} law has no backtest by size. Use forecast() to test predicted losses.")
+        scale, tables = scale_of(self.runs, self.form.inputs), []
+        for fold, seen in enumerate(folds(self.runs, self.form), 1):
+            found = self.form.estimate(self.runs[seen], OBJECTIVES[self.objective_name], np.ones(seen.sum()))
+            table = self._compared(self.runs[~seen], found.coefficients)
+            tables.append(table.assign(fold=fold, reach=scale[~seen] / scale[seen].max()))
+        return pd.concat(tables) if tables else self.residuals[:0].assign(fold=0, reach=1.0)
+
+    def _compared(self, rows: pd.DataFrame, coefficients: Arrays) -> pd.DataFrame:
+        predicted, observed = self.form.evaluate(coefficients, self.form.features(rows)), rows[self.form.output]
+        shown = [name for name in dict.fromkeys((*self.form.inputs, "params", "tokens", "flops")) if name in rows]
+        return rows[shown].assign(observed=observed, predicted=predicted, error=predicted / observed - 1)
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """The runs and the law, as a matplotlib figure."""
+        from cs_scaling.laws.figures import law_figure
+
+        return law_figure(self, ax)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "law": self.name,
+            "formula": self.formula,
+            "n_runs": self.n_runs,
+            "coefficients": self.coefficients,
+            "intervals": {name: list(interval) for name, interval in self.intervals.items()},
+            "objective": self.objective,
+            "objective_name": self.objective_name,
+            "mean_error": self.mean_error,
+            "columns": dict(self.columns),
+            "excluded": [asdict(exclusion) for exclusion in self.excluded],
+            "warnings": list(self.warnings),
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the law as JSON at full precision, for `load_law`."""
+        from cs_scaling.laws.storage import save_law
+
+        save_law(self, path)
+
+    def summary(self) -> pd.DataFrame:
+        """Each coefficient's `value`, and the `low` and `high` ends of its interval."""
+        rows = {name: (value, *self.intervals.get(name, (np.nan, np.nan))) for name, value in self.coefficients.items()}
+        return pd.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high"])
+
+    def _headline(self) -> str:
+        left_out = f", {len(self.excluded)} left out" if self.excluded else ""
+        return f"{self.name}: {self.formula} ({self.n_runs} runs{left_out}; mean error {self.mean_error:.2%})"
+
+    def __repr__(self) -> str:
+        return as_text(self._headline(), self.summary(), self.warnings)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._headline(), self.summary(), self.warnings)
+
+
+def as_text(headline: str, table: pd.DataFrame, warnings: tuple[str, ...]) -> str:
+    body = [] if table.empty else [table.to_string(float_format="{:.5g}".format)]
+    return "\n".join([headline, *body, *(f"warning: {warning}" for warning in warnings)])
+
+
+def as_html(headline: str, table: pd.DataFrame, warnings: tuple[str, ...]) -> str:
+    body = "" if table.empty else table.to_html(float_format="{:.5g}".format)
+    notes = "".join(f"<li>{html.escape(warning)}</li>" for warning in warnings)
+    return f"<p><b>{html.escape(headline)}</b></p>{body}<ul>{notes}</ul>"

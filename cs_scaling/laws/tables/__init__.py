@@ -1,0 +1,1 @@
+"""Anyone's table of runs, read into one DataFrame with our column names."""

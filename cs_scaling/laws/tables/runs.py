@@ -1,0 +1,195 @@
+"""`load_runs`: from a file, a folder or a DataFrame to the runs table."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cs_scaling.errors import InputError, did_you_mean
+from cs_scaling.laws.tables.columns import ESSENTIAL, NUMERIC, TEXT, Match, find_column, match_columns, recognise
+from cs_scaling.laws.tables.numbers import MISSING, decimal_marks, to_numbers
+from cs_scaling.laws.tables.read import check_size, read_cells
+from cs_scaling.laws.tables.where import matching_rows
+
+Table = str | os.PathLike[str] | pd.DataFrame | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+"""A file, a sweep's folder, a DataFrame, a list of rows or a mapping of columns."""
+
+_COUNTS = ("params", "tokens", "flops", "batch_tokens", "batch_size", "unique_tokens", "steps", "step", "warmup_steps")
+_DERIVED = {"flops": "6·params·tokens", "tokens": "flops/(6·params)", "params": "flops/(6·tokens)"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a runs table came from: its source, the user's name for each of our columns, and notes on that choice."""
+
+    source: str = "the table"
+    columns: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def origin(runs: pd.DataFrame) -> Origin:
+    return Origin(**runs.attrs.get("cs_scaling", {}))
+
+
+def load_runs(table: Table, *, columns: Mapping[str, str] | None = None, where: str | None = None) -> pd.DataFrame:
+    """Read a table of runs, and give its columns our names.
+
+    Of `params`, `tokens` and `flops`, any two give the third. `columns` maps our names to the table's, as in
+    `{"loss": "smooth loss"}`, and `where` keeps the rows that meet a condition such as `"data == 'c4'"`.
+    Failed runs stay in the table: a fit leaves them out and says why. The row that messages call n has index n − 1.
+    """
+    chosen = dict(columns or {})
+    cells, before = _cells(table, chosen)
+    if cells.empty:
+        raise InputError(f"{before.source}: the table has no rows. It needs a header, then one run to a row.")
+    matches, notes = match_columns(list(cells.columns), chosen, before.source)
+    runs = _typed(cells, matches, before.source)
+    used = {match.ours: before.columns.get(match.theirs, match.theirs) for match in matches}
+    if chosen.keys() & {"params", "tokens", "flops"}:  # what followed from the old choice must follow from the new
+        runs = runs.drop(columns=[name for name, rule in _DERIVED.items() if used.get(name) == rule])
+    used |= _complete(runs)
+    if before.columns and "loss" not in chosen:
+        notes = before.notes
+    runs.attrs = {"cs_scaling": asdict(Origin(before.source, used, notes))}
+    if where:
+        runs = runs[matching_rows(where, lambda name: runs[column_name(runs, name)])]
+        if runs.empty:
+            raise InputError(f'{before.source}: no row meets --where "{where}". Check the spelling of its values.')
+    return runs
+
+
+def column_name(runs: pd.DataFrame, name: str) -> str:
+    """The column that a user means: by our name, by the file's, or by a config path without its prefix."""
+    ours = {theirs: ours for ours, theirs in origin(runs).columns.items() if ours in runs}
+    if found := find_column(name, runs.columns):
+        return found
+    if found := find_column(name, ours):
+        return ours[found]
+    if (match := recognise(name)) and match.ours in runs:
+        return match.ours
+    raise InputError(f"{origin(runs).source}: there is no column {name!r}. {did_you_mean(name, runs.columns)}")
+
+
+def split_runs(runs: pd.DataFrame, by: str) -> dict[str, pd.DataFrame]:
+    """The table's rows for each value of a column, in order of first appearance."""
+    labels = runs[column_name(runs, by)].astype(object).map(_label)
+    return {label: runs[labels == label] for label in labels.unique()}
+
+
+def require(runs: pd.DataFrame, names: Sequence[str]) -> None:
+    """Refuse a table that lacks one of these columns, with the flag that would supply it."""
+    for name in names:
+        if name not in runs:
+            spare = [column for column in runs.columns if column not in ESSENTIAL]
+            rule = " Any two of params, tokens and flops will do." if name in _DERIVED else ""
+            raise InputError(
+                f"{origin(runs).source}: no column gives {name}.{rule} The columns are "
+                f'{", ".join(map(repr, runs.columns[:40]))}. Name the right one: --column {name}="'
+                f'{next((column for column in spare if name[:4] in column.lower()), "NAME")}"'
+            )
+
+
+def _label(value: object) -> str:
+    if isinstance(value, float):
+        return "" if np.isnan(value) else str(int(value)) if value.is_integer() and abs(value) < 1e15 else repr(value)
+    return "" if value is None else str(value)
+
+
+def _cells(table: Table, chosen: Mapping[str, str]) -> tuple[pd.DataFrame, Origin]:
+    if isinstance(table, str | os.PathLike):
+        path = Path(table).expanduser()
+        path = _results_file(path) if path.is_dir() else path
+        cells, before = read_cells(path, list(chosen.values())), Origin(str(path))
+    else:
+        try:
+            cells = pd.DataFrame(table)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"Not a table ({error}). Give a path, a DataFrame or a list of rows.") from error
+        before = origin(table) if isinstance(table, pd.DataFrame) else Origin()
+        check_size(before.source, *cells.shape)
+        if any(name is not None and name not in cells for name in cells.index.names):
+            cells = cells.reset_index()
+        if not (pd.api.types.is_integer_dtype(cells.index) and cells.index.is_unique):
+            cells = cells.reset_index(drop=True)
+    named: dict[str, pd.Series] = {}
+    for position, header in enumerate(cells.columns):
+        name, values = str(header).strip(), cells.iloc[:, position]
+        if name in named and not values.equals(named[name]):
+            if (match := recognise(name)) and match.ours in ESSENTIAL:
+                raise InputError(f"{before.source}: two different columns are both named {name!r}. Rename one.")
+            name = f"{name} ({position + 1})"
+        if name:
+            named[name] = values
+    return pd.DataFrame(named), before
+
+
+def _results_file(folder: Path) -> Path:
+    if (folder / "results.csv").exists():
+        return folder / "results.csv"
+    found = sorted(folder.glob("*/results.csv"))
+    if len(found) == 1:
+        return found[0]
+    cure = f"Name one of its sweeps: {', '.join(str(path.parent) for path in found[:10])}"
+    raise InputError(f"{folder}: this folder has no results.csv. {cure if found else 'Give a table or a sweep.'}")
+
+
+def _typed(cells: pd.DataFrame, matches: Sequence[Match], source: str) -> pd.DataFrame:
+    """Our columns as floats or text, under our names; the user's other columns as numbers where they all are."""
+    numeric = [cells[match.theirs] for match in matches if match.ours in NUMERIC]
+    marks = decimal_marks(cell for column in numeric if column.dtype.kind == "O" for cell in column.iloc[:2000])
+    ours = {match.ours for match in matches}
+    typed: dict[str, Any] = {}
+    for name, column in cells.items():
+        meanings = [match for match in matches if match.theirs == name]
+        for match in meanings:
+            if match.ours in TEXT:
+                typed[match.ours] = _text(column)
+                continue
+            whole = match.ours in _COUNTS and match.scale == 1
+            evidence = marks or ({","} if match.ours == "loss" else set())  # a loss of 2,345 is two and a bit
+            typed[match.ours] = match.scale * to_numbers(column, f"{source}, column {name!r}", evidence, whole=whole)
+        if not meanings:
+            typed[f"{name} (unused)" if name in ours else name] = _text(column) if name in TEXT else _any(column, marks)
+    return pd.DataFrame(typed, index=cells.index)
+
+
+def _text(column: pd.Series) -> pd.Series:
+    """Text, less the apostrophe that keeps a spreadsheet from reading a cell as a formula."""
+    cells = [_label(cell) if cell is not pd.NA else "" for cell in column]
+    plain = [cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell for cell in cells]
+    return pd.Series([cell or None for cell in plain], index=column.index)
+
+
+def _any(column: pd.Series, marks: set[str]) -> pd.Series:
+    if column.dtype.kind != "O":
+        return column
+    text = _text(column)
+    written = [cell for cell in text.dropna().unique() if cell.casefold() not in MISSING]
+    # Labels such as 1B or 007 stay text.
+    if not written or not all(re.fullmatch(r"(?!0\d)[+-]?[\d.,]+(e[+-]?\d+)?", cell, re.I) for cell in written):
+        return text
+    try:
+        numbers = to_numbers(text, str(column.name), marks)
+    except InputError:
+        return text
+    if np.isnan(numbers[text.isin(written).to_numpy()]).any():
+        return text
+    integers = bool(np.all(np.abs(numbers) < 2**53)) and all(cell.lstrip("+-").isdigit() for cell in written)
+    return pd.Series(numbers.astype(int) if integers else numbers, index=column.index)
+
+
+def _complete(runs: pd.DataFrame) -> dict[str, str]:
+    """Fill in whichever of params, tokens and flops is absent or blank, and say which columns are new."""
+    absent = [name for name in _DERIVED if name not in runs]
+    if len(absent) > 1:
+        return {}
+    params, tokens, flops = (runs.get(name, np.nan) for name in ("params", "tokens", "flops"))
+    implied = {"flops": 6 * params * tokens, "tokens": flops / (6 * params), "params": flops / (6 * tokens)}
+    for name, values in implied.items():
+        runs[name] = runs[name].fillna(values) if name in runs else values
+    return {name: _DERIVED[name] for name in absent}
