@@ -1,6 +1,6 @@
 """Muon and ANVIL, which orthogonalise the updates of hidden matrices and leave the other parameters to Adam."""
 
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, TypeAdapter, model_validator
 
@@ -14,6 +14,7 @@ from cs_scaling.config.schedules import (
     NonNegative,
     ScheduleConfig,
     WarmupCosineDecay,
+    displacing,
     fraction_or_steps,
 )
 from cs_scaling.config.stages import Beta, MomentumRamp
@@ -37,8 +38,6 @@ Momentum = Annotated[Beta | MomentumRamp, BeforeValidator(_read_momentum)]
 class _MuonRule(Optimizer):
     """Muon on every parameter that it is given."""
 
-    lr_scheduler: ScheduleConfig = WarmupCosineDecay(peak_value=0.02)
-    """The learning rate of the hidden matrices."""
     momentum: Momentum = 0.95
     """The memory of the mean gradient: a number or a ramp."""
     nesterov: bool = True
@@ -60,8 +59,6 @@ class _MuonRule(Optimizer):
 class _AnvilRule(Optimizer):
     """ANVIL on every parameter that it is given."""
 
-    lr_scheduler: ScheduleConfig = WarmupCosineDecay(peak_value=0.023)
-    """The learning rate of the hidden matrices."""
     momentum: Momentum = 0.93
     """The weight of the rails against the new gradient, and the fast rail's memory until the blend."""
     blend_frac: Fraction | None = 0.4305
@@ -91,6 +88,10 @@ class _AnvilRule(Optimizer):
     @classmethod
     def _one_blend(cls, given: Any) -> Any:
         return fraction_or_steps(given, "blend_frac", "blend_step")
+
+    def replace(self, **changes: object) -> Self:
+        """A checked copy with some fields changed. A new blend displaces the old, whatever its unit."""
+        return super().replace(**displacing(changes, "blend_frac", "blend_step"))
 
     def blend_start(self, n_steps: int) -> int:
         """The first step on which the slow rail counts."""
@@ -133,6 +134,8 @@ class MuonConfig(Partitioned, _MuonRule):
     """`optax.contrib.muon`: orthogonalised momentum on hidden matrices, AdamW on the rest (Jordan et al. 2024)."""
 
     kind: Literal["muon"] = "muon"
+    lr_scheduler: ScheduleConfig = WarmupCosineDecay(peak_value=0.02)
+    """The learning rate of the hidden matrices."""
     adam_peak_value: NonNegative = 3e-3
     """The peak rate of the other parameters, which follow the same shape."""
     adam_beta1: Beta = 0.9
@@ -162,6 +165,8 @@ class AnvilConfig(Partitioned, _AnvilRule):
     """The modded-nanogpt speedrun's optimizer: ANVIL on hidden matrices, Adam on the rest, at the record's values."""
 
     kind: Literal["anvil"] = "anvil"
+    lr_scheduler: ScheduleConfig = WarmupCosineDecay(peak_value=0.023)
+    """The learning rate of the hidden matrices."""
     adam_peak_value: NonNegative = 0.008
     """The peak rate of embedding and head, which follow the same shape."""
     adam_beta1: Beta = 0.5

@@ -35,6 +35,11 @@ def fraction_or_steps(given: Any, fraction: str, steps: str) -> Any:
     return {**given, fraction: None}
 
 
+def displacing(changes: dict[str, object], *rivals: str) -> dict[str, object]:
+    """`changes` that, if they set one of the rival fields, clear the others."""
+    return dict.fromkeys(rivals) | changes if any(changes.get(name) is not None for name in rivals) else changes
+
+
 class Schedule(Config):
     """A linear warmup from `init_value` to `peak_value`, then whatever a subclass's `after_warmup` says."""
 
@@ -55,9 +60,7 @@ class Schedule(Config):
 
     def replace(self, **changes: object) -> Self:
         """A checked copy with some fields changed. A new warmup displaces the old, whatever its unit."""
-        if any(changes.get(name) is not None for name in ("warmup_frac", "warmup_steps")):
-            changes = {"warmup_frac": None, "warmup_steps": None} | changes
-        return super().replace(**changes)
+        return super().replace(**displacing(changes, "warmup_frac", "warmup_steps"))
 
     def after_warmup(self, step: Array, n_steps: int, xp: ModuleType) -> Array:
         """The rate from the end of the warmup on. `step` is an array of integers, and may pass `n_steps`."""

@@ -31,9 +31,13 @@ def flatten(tree: Any) -> dict[str, Any]:
     return flat
 
 
+def _plain(path: str) -> str:
+    return path.lower().replace(".", "/")
+
+
 def infer_role(path: str, rank: int) -> Role:
     """The role that a parameter's path suggests. Names come before ranks, since a stack of norms is a matrix."""
-    name = path.lower()
+    name = _plain(path)
     if _BIAS.search(name) and (rank < 2 or "bias" in name):  # `b` alone may be a matrix, as in LoRA
         return "bias"
     if rank < 2 or _NORM.search(name):
@@ -65,7 +69,7 @@ def _describe_one(path: str, leaf: Any, roles: Mapping[str, Role | ParamInfo]) -
     rank = 2 if isinstance(leaf, ParamInfo) else leaf.ndim if hasattr(leaf, "ndim") else jnp.ndim(leaf)
     if not isinstance(given, ParamInfo):
         role = given or infer_role(path, rank)
-        given = ParamInfo(role, mlp_output=role == "hidden" and bool(_MLP_OUTPUT.search(path.lower())))
+        given = ParamInfo(role, mlp_output=role == "hidden" and bool(_MLP_OUTPUT.search(_plain(path))))
     if given.role == "hidden" and rank < 2:
         raise InputError(f"{path!r} is not a matrix, so its role cannot be hidden; make it norm or bias")
     return given
