@@ -3,6 +3,7 @@
 A run's id takes the data's fingerprint (`cs_scaling.data.CorpusFacts`), never these configs, since they hold paths.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -15,6 +16,7 @@ from cs_scaling.config.kinds import Kinds
 BYTES = "bytes"
 HELD_OUT = "held_out"
 MAX_VOCAB_SIZE = 2**24
+MAX_SOURCES = 1000
 
 
 class TrainedBPE(Config):
@@ -85,8 +87,8 @@ Validation = Annotated[
 
 
 def _require_distinct(names: list[str]) -> None:
-    for name in names:
-        if names.count(name) > 1:
+    for name, uses in Counter(names).items():
+        if uses > 1:
             raise ValueError(f"the name {name!r} is used twice; give each its own")
 
 
@@ -180,7 +182,7 @@ class Mixture(DataSource):
     """Several sources with one vocabulary, drawn from in fixed proportions. `unique_tokens` is shared out by weight."""
 
     kind: Literal["mixture"] = "mixture"
-    sources: Annotated[tuple[WeightedSource, ...], Field(min_length=1, max_length=1000)]
+    sources: tuple[WeightedSource, ...]
     tokenizer: TokenizerConfig | None = None
     """For every source that names none, or bytes. A BPE is trained on all of them, by weight."""
 
@@ -191,6 +193,8 @@ class Mixture(DataSource):
 
     @model_validator(mode="after")
     def _sources_can_be_mixed(self) -> Self:
+        if not 1 <= len(self.sources) <= MAX_SOURCES:
+            raise ValueError(f"a mixture takes from 1 to {MAX_SOURCES} sources, found {len(self.sources)}")
         _require_distinct([*self.names, "mixture"])
         if any(isinstance(source.data, Mixture) for source in self.sources):
             raise ValueError("a mixture cannot hold a mixture; list all the sources in one, with their overall weights")

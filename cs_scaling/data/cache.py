@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from cs_scaling.config.base import digest
-from cs_scaling.data.paths import MARKER, unreadable
+from cs_scaling.data.paths import make_own_folder, unreadable
 from cs_scaling.files import write_atomically
 
 Progress = Callable[[str, float], None]
 """Is told what is being done, and the fraction of it that is finished."""
+
+Stamp = tuple[str, int, int, int]
 
 _NOTES_VERSION = 1  # in each note's name, so that other versions' notes are never read or overwritten
 _DRY_RUN_BYTES = 200_000_000
@@ -32,12 +34,9 @@ class Cache:
         if self.progress is not None:
             self.progress(doing, min(1.0, fraction))
 
-    def start_writing(self) -> None:
+    def allow_preparing(self) -> None:
         if self.dry_run:
             raise NotPrepared
-        if not (self.folder / MARKER).exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / MARKER).touch()
 
     def allow_reading(self, size: int) -> None:
         """A dry run may hash a small corpus, and so know it after a move, but never waits for a large one."""
@@ -57,7 +56,7 @@ class Cache:
         if (value := self.recall(topic, key)) is None:
             value = work_out()
             if not self.dry_run:
-                self.start_writing()
+                make_own_folder(self.folder / topic)
                 write_atomically(self._note(topic, key), json.dumps({"value": value, "check": digest(value)}))
         return value
 
@@ -65,7 +64,7 @@ class Cache:
         return self.folder / topic / f"{digest(key)}.v{_NOTES_VERSION}.json"
 
 
-def stamp(path: Path) -> tuple[str, int, int, int]:
+def stamp(path: Path) -> Stamp:
     """What changes whenever a file does. The time of the last status change catches an edit with its date put back."""
     try:
         status = path.stat()
@@ -74,9 +73,8 @@ def stamp(path: Path) -> tuple[str, int, int, int]:
     return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def hash_files(files: Sequence[Path], cache: Cache) -> list[str]:
+def hash_files(files: Sequence[Path], stamps: Sequence[Stamp], cache: Cache) -> list[str]:
     """A hash of each file's bytes, remembered by size and time."""
-    stamps = [stamp(path) for path in files]
     total = sum(size for _, size, _, _ in stamps)
 
     def work_out() -> list[str]:

@@ -35,6 +35,8 @@ def open_corpus(config: DataSource, cache: Path, progress: Progress | None = Non
 
     `progress` is told what is being done and the fraction of it that is finished.
     """
+    if missing := _missing_paths(config):  # before hours are spent on the files that are there
+        raise InputError("\n".join(missing))
     opening = _Opening(config, Cache(Path(cache).absolute(), progress))
     validation = opening.validation()
     facts = opening.facts(validation, opening.overlap(validation))
@@ -163,7 +165,7 @@ class _Opening:
         length = passage_length(self.vocabulary.size)
 
         def measure() -> list[float]:
-            self.cache.start_writing()
+            self.cache.allow_preparing()
             return measure_overlap(
                 train, list(streams.values()), length, lambda done: self.cache.report("Measuring overlap", done)
             )

@@ -31,6 +31,21 @@ def unreadable(path: Path, error: OSError) -> InputError:
     return InputError(f"{path}: cannot be read: {error.strerror or error}. Check that it exists and may be read.")
 
 
+def make_own_folder(folder: Path) -> None:
+    if not _is_own(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / MARKER).touch()
+
+
+def _is_own(folder: Path) -> bool:
+    return os.access(folder / MARKER, os.F_OK)
+
+
+def _is_store(folder: Path) -> bool:
+    """Also after a copy that left out hidden files."""
+    return _is_own(folder) or all(os.access(folder / name, os.F_OK) for name in ("store.json", "token_ends.bin"))
+
+
 def python_source_files() -> list[Path]:
     """The standard library's modules."""
 
@@ -47,7 +62,7 @@ def python_source_files() -> list[Path]:
 def text_files(patterns: Sequence[str]) -> tuple[list[Path], list[str]]:
     """The files that `patterns` name, and warnings about those that were left out."""
     files, skipped = [], []
-    is_ours = cache(lambda folder: (folder / MARKER).exists())
+    is_ours = cache(_is_store)
     for pattern in patterns:
         found, named = [], Path(pattern).expanduser()
         if is_ours(named):
@@ -75,14 +90,13 @@ def token_paths(patterns: Sequence[str]) -> list[Path]:
     for pattern in patterns:
         found = []
         for match in matches(pattern):
-            if not match.is_dir() or (match / MARKER).exists() or (match / "store.json").exists():
-                found.append(match)
+            if match.is_dir() and not _is_store(match):
+                found += [path for path in _walk(match) if path.suffix.lower() in TOKEN_SUFFIXES]
             else:
-                inside = (path for path in _walk(match) if path.suffix.lower() in TOKEN_SUFFIXES)
-                found += [path.parent if (path.parent / MARKER).exists() else path for path in inside]
+                found.append(match)
         if not found:
             raise InputError(f"{pattern}: holds no .bin or .npy files. For text, use kind: text.")
-        paths += found
+        paths += [path.parent if path.is_file() and _is_store(path.parent) else path for path in found]
     return list(dict.fromkeys(paths))
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cs_scaling.config.data import TextFiles
-from cs_scaling.data.cache import Cache, Progress, hash_files
-from cs_scaling.data.paths import MARKER, text_files
+from cs_scaling.data.cache import Cache, Progress
+from cs_scaling.data.paths import MARKER, make_own_folder, text_files
 from cs_scaling.data.sources import shared_vocabulary, sources_of
 from cs_scaling.data.store import MANIFEST, DamagedStore, Store, read_store
 from cs_scaling.data.token_files import verify_store
@@ -39,11 +39,10 @@ def prepare_text(config: TextFiles, out: Path, progress: Progress | None = None)
     files, warnings = text_files(config.path)
     finished = _finished_store(out)
     cache = Cache(out / ".cache", progress)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / MARKER).touch()
+    make_own_folder(out)
     vocabulary = shared_vocabulary(sources_of(config), cache)
     shutil.rmtree(cache.folder / "stores", ignore_errors=True)  # the copy of the text that a BPE was trained on
-    recipe = Recipe(files, hash_files(files, cache), config.text_field, vocabulary)
+    recipe = Recipe.of(files, config.text_field, vocabulary, cache)
     if finished is not None:
         if finished.manifest.recipe != recipe.key:
             raise InputError(f"{out}: holds tokens of other text or another tokenizer. Delete it, or choose a new one.")

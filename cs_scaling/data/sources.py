@@ -140,7 +140,7 @@ def _trained_vocabulary(sources: Sequence[Source], size: int, cache: Cache) -> V
             done += len(sample)
 
     def train() -> list[object]:
-        cache.start_writing()
+        cache.allow_preparing()
         return train_bpe(pieces(), size)
 
     key = (_BPE_VERSION, size, [sample.fingerprint for sample in samples])

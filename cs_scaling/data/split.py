@@ -84,7 +84,7 @@ def _indexed_documents(stream: Stream) -> Iterator[_Candidate]:
         found[chosen, 0] = stream.offsets[owner] + np.where(own > 0, tokens[own - 1], 0)
         found[chosen, 1] = stream.offsets[owner] + tokens[own]
         found[chosen, 2] = text[own] - np.where(own > 0, text[own - 1], 0)
-    return iter(found.tolist())
+    return zip(*found.T.tolist(), strict=True)
 
 
 def _separated_documents(stream: Stream) -> Iterator[_Candidate]:

@@ -1,6 +1,7 @@
 """A sequence of tokens, made of stretches of memory-mapped files."""
 
 import mmap
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +14,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from cs_scaling.config.base import digest
 from cs_scaling.errors import InputError
 
-_READ_AT_RANDOM_BYTES = 2**30
+_MOST_MAPPINGS = 128  # each holds a file open, and a corpus may have more shards than we may open files
+_READ_AT_RANDOM_BYTES = 2**26  # from this size on, reading ahead of a shuffled row is wasted
 
 
 @dataclass(frozen=True)
@@ -42,19 +44,25 @@ class FileArray:
 
     def read(self, start: int, count: int) -> np.ndarray:
         """A stretch, by an ordinary read, since a pass over a mapping would count the whole file as our memory."""
-        with self.path.open("rb") as file:
-            file.seek(self.offset + start * np.dtype(self.dtype).itemsize)
-            values = np.fromfile(file, self.dtype, count)
-        if len(values) < count:
+        return self.read_rows([start], count)[0]
+
+    def read_rows(self, starts: Sequence[int], count: int) -> np.ndarray:
+        """`count` values from each of `starts`, by ordinary reads."""
+        width, file = np.dtype(self.dtype).itemsize, os.open(self.path, os.O_RDONLY)
+        try:
+            data = b"".join(os.pread(file, count * width, self.offset + start * width) for start in starts)
+        finally:
+            os.close(file)
+        if len(data) < len(starts) * count * width:
             raise _shrank(self.path)
-        return values
+        return np.frombuffer(data, self.dtype).reshape(len(starts), count)
 
 
 def _shrank(path: Path) -> InputError:
     return InputError(f"{path}: became shorter while it was in use. Restore it, and run the command again.")
 
 
-@lru_cache(maxsize=128)  # each mapping holds a file open, and a corpus may have more shards than we may open files
+@lru_cache(maxsize=_MOST_MAPPINGS)
 def _map(array: FileArray) -> np.ndarray:
     with array.path.open("rb") as file:
         try:
@@ -149,15 +157,16 @@ class Stream:
         places = self.piece_starts[pieces] + starts - self.offsets[pieces]
         for owner in np.unique(owners[whole]):
             shard, chosen = self.shards[owner], np.flatnonzero(owners == owner)
-            tokens[chosen] = found = sliding_window_view(shard.tokens.mapped(), length)[places[chosen]]
+            tokens[chosen] = found = self._gather(shard, places[chosen], length)
             if opens is not None:
                 opens[chosen] = shard.document_starts(places[chosen], found)
         for row in np.flatnonzero(~whole):
             column = 0
             for shard, start, count in self._stretches(int(starts[row]), length):
-                tokens[row, column : column + count] = found = shard.tokens.mapped()[start : start + count]
+                found = self._gather(shard, np.array([start]), count)
+                tokens[row, column : column + count] = found[0]
                 if opens is not None:
-                    opens[row, column : column + count] = shard.document_starts(np.array([start]), found[None])[0]
+                    opens[row, column : column + count] = shard.document_starts(np.array([start]), found)[0]
                     opens[row, column] = column > 0
                 column += count
         return Rows(tokens, None if opens is None else opens.cumsum(axis=1, dtype=np.int32))
@@ -166,6 +175,11 @@ class Stream:
         """Up to `count` tokens from `start`, for a pass over the stream."""
         stretches = self._stretches(start, min(count, len(self) - start))
         return np.concatenate([shard.tokens.read(place, size) for shard, place, size in stretches])
+
+    def _gather(self, shard: Shard, starts: np.ndarray, length: int) -> np.ndarray:
+        if len(self.shards) > _MOST_MAPPINGS:  # mapping a file for a row or two costs more than reading them
+            return shard.tokens.read_rows(starts.tolist(), length)
+        return sliding_window_view(shard.tokens.mapped(), length)[starts]
 
     def _stretches(self, start: int, count: int) -> Iterator[tuple[Shard, int, int]]:
         piece, end = int(self.offsets.searchsorted(start, "right")) - 1, start + count

@@ -14,13 +14,14 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from cs_scaling.config.base import digest
 from cs_scaling.config.data import BYTES
-from cs_scaling.data.cache import Cache, hash_files, stamp
+from cs_scaling.data.cache import Cache, Stamp, hash_files, stamp
+from cs_scaling.data.paths import make_own_folder
 from cs_scaling.data.readers import format_of, read_pieces
 from cs_scaling.data.store import (
     ARRAYS,
@@ -50,9 +51,16 @@ class Recipe:
     """All that decides a store's content."""
 
     files: Sequence[Path]
+    stamps: Sequence[Stamp]
+    """Taken before the hashes, to notice a file that changes afterwards."""
     hashes: Sequence[str]
     text_field: str
     vocabulary: Vocabulary
+
+    @classmethod
+    def of(cls, files: Sequence[Path], text_field: str, vocabulary: Vocabulary, cache: Cache) -> Self:
+        stamps = [stamp(path) for path in files]
+        return cls(files, stamps, hash_files(files, stamps, cache), text_field, vocabulary)
 
     def key_through(self, files: int) -> str:
         """A hash of what decides the tokens of the first so many files."""
@@ -87,17 +95,17 @@ class _Piece(NamedTuple):
 
 def cached_store(files: Sequence[Path], text_field: str, vocabulary: Vocabulary, cache: Cache) -> Store:
     """The cache's store of these files, written first if need be."""
-    recipe = Recipe(files, hash_files(files, cache), text_field, vocabulary)
+    recipe = Recipe.of(files, text_field, vocabulary, cache)
     folder = cache.folder / "stores" / recipe.key
     with suppress(DamagedStore):
         return read_store(folder)
-    cache.start_writing()
+    cache.allow_preparing()
     return write_store(recipe, folder, cache)
 
 
 def write_store(recipe: Recipe, folder: Path, cache: Cache) -> Store:
     """Write the store in `folder`, going on from where an earlier attempt stopped."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_own_folder(folder)
     with _turn(folder, cache):
         with suppress(DamagedStore):
             if (store := read_store(folder)).manifest.recipe == recipe.key:
@@ -137,11 +145,10 @@ class _Writer:
     def __init__(self, recipe: Recipe, folder: Path, cache: Cache) -> None:
         self.recipe, self.folder, self.cache = recipe, folder, cache
         self.dtype = recipe.vocabulary.dtype
-        self.stamps = [stamp(path) for path in recipe.files]
         self.mark, self.file_start, self.warnings = self._resume()
 
     def write(self) -> Store:
-        offsets = list(accumulate((size for _, size, _, _ in self.stamps), initial=0))
+        offsets = list(accumulate((size for _, size, _, _ in self.recipe.stamps), initial=0))
         with ExitStack() as stack:
             self.outputs = [os.open(self.folder / name, os.O_WRONLY | os.O_CREAT, 0o666) for name in ARRAYS]
             for output in self.outputs:
@@ -231,7 +238,7 @@ class _Writer:
 
     def _require_sound(self) -> None:
         files = self.recipe.files
-        for path, before in zip(files, self.stamps, strict=True):
+        for path, before in zip(files, self.recipe.stamps, strict=True):
             if stamp(path)[:3] != before[:3]:
                 (self.folder / _PROGRESS).unlink(missing_ok=True)
                 raise InputError(f"{path}: changed while it was being read. Run the command again once it is complete.")

@@ -1,0 +1,136 @@
+import bz2
+import gzip
+import json
+import lzma
+import random
+
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from cs_scaling.data import readers
+from cs_scaling.errors import InputError
+from tests.data.samples import documents, prose
+
+TEXT = "Café “au lait”\ncosts €3\n"
+TEXTS = [TEXT, "日本語 🙂\u2028still one document", *documents(20)]
+LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+
+
+def parquet(values, column="text"):
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.table({column: values}), sink, row_group_size=7)
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, field="text"):
+        (tmp_path / name).write_bytes(content)
+        texts, read.warnings = [""], []
+        for piece, last, _ in readers.read_pieces(tmp_path / name, field, read.warnings.append):
+            texts[-1] += piece
+            texts += [""] * last
+        return texts[:-1]
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(read, encoding, newline):
+    assert read("a.txt", TEXT.replace("\n", newline).encode(encoding)) == [TEXT]
+    assert read("a.jsonl", LINES.replace("\n", newline).encode(encoding)) == TEXTS
+    assert not read.warnings
+
+
+def test_windows_1252_is_read_with_a_warning(read):
+    assert read("a.txt", TEXT.encode("cp1252")) == [TEXT]
+    assert "Windows-1252" in read.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "compress"),
+    [("gz", gzip.compress), ("zst", zstandard.compress), ("bz2", bz2.compress), ("xz", lzma.compress)],
+)
+def test_compressed_files_are_read_to_their_end_and_refused_if_cut_short(read, suffix, compress):
+    packed = compress(LINES.encode())
+    assert read(f"a.jsonl.{suffix}", packed * 2) == TEXTS * 2
+    assert read(f"a.txt.{suffix}", compress(TEXT.encode("utf-16"))) == [TEXT]
+    with pytest.raises(InputError, match=rf"a\.jsonl\.{suffix}: damaged or cut short near byte"):
+        read(f"a.jsonl.{suffix}", packed + packed[:-9])
+
+
+def test_parquet_gives_a_document_a_row(read):
+    assert read("a.parquet", parquet([*TEXTS, "", None], "body"), "body") == TEXTS
+    assert "null" in read.warnings[0]
+    assert read("part-0000", parquet([text.encode() for text in TEXTS])) == TEXTS
+
+
+def test_json_lines_may_have_blank_lines_marks_nulls_and_broken_pairs(read):
+    content = '\n{"text": "a"}\n \n\ufeff{"text": "b\\ud83d"}\n{"text": null}\n{"text": ""}\n{"text": "c"}'
+    assert read("a.JSONL", content.encode()) == ["a", "b\ufffd", "c"]
+    assert len(read.warnings) == 1
+
+
+@pytest.mark.parametrize(
+    "long", [prose(0, 300_000), "字" * 100_000, "ab\n" * 40_000], ids=["words", "unspaced", "lines"]
+)
+def test_a_long_document_comes_whole_in_bounded_pieces(tmp_path, long):
+    (tmp_path / "a.txt").write_text(long, "utf-8")
+    pieces, ends, _ = zip(*readers.read_pieces(tmp_path / "a.txt", "text", print), strict=True)
+    assert "".join(pieces) == long
+    assert max(map(len, pieces)) <= readers.PIECE_CHARS
+    assert ends == (False,) * (len(pieces) - 1) + (True,)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', r"a\.jsonl, line 3: not JSON at column 10"),
+        ("a.jsonl", b'{"texts": "a"}', r"line 1: no key 'text'.*text_field.*'texts'"),
+        ("a.jsonl", b'{"text": 3}', r"line 1: 'text' is not text, but 3"),
+        ("a.json", b'[{"text": "a"}]', r"line 1: not a JSON object"),
+        ("a.jsonl", b"[" * 100_000, r"line 1: nested too deeply"),
+        ("a.txt", b"one\ntwo\nthr\0ee", r"a\.txt, line 3: a zero byte"),
+        ("a.txt", "abc".encode("utf-16")[:-1], r"a\.txt, line 1 or later: not utf-16"),
+        ("a.bin", b"ab", r"a\.bin: looks like tokens"),
+        ("a.parquet", parquet(["a"], "body"), r"a\.parquet: no column 'text'.*body"),
+        ("a.parquet", parquet([1.5]), r"a\.parquet, row 1: 'text' is not text"),
+        ("a.parquet", parquet(TEXTS)[:-20], r"a\.parquet: not Parquet, or damaged"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_fault_is_named_with_its_file_and_place(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(name, content)
+
+
+def test_a_line_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(readers, "MAX_LINE_CHARS", 100)
+    with pytest.raises(InputError, match="line 2: longer than the limit of 100"):
+        read("a.jsonl", b'{"text": "a"}\n{"text": "' + b"a" * 200 + b'"}')
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", TEXT.encode("utf-16")),
+        ("a.jsonl", LINES.encode()),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
+        ("a.jsonl.zst", zstandard.compress(LINES.encode())),
+        ("a.parquet", parquet(TEXTS)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_random_damage_gives_text_or_a_message(read, name, content):
+    rng, refused = random.Random(0), 0
+    for _ in range(100):
+        damaged, place = bytearray(content), rng.randrange(len(content))
+        damaged[place : place + rng.choice([1, 1, 5, 10**6])] = rng.randbytes(rng.choice([0, 1, 1, 5]))
+        try:
+            "".join(read(name, damaged)).encode()
+        except InputError as error:
+            assert name in str(error)
+            refused += 1
+    assert refused
