@@ -20,7 +20,7 @@ Table = str | os.PathLike[str] | pd.DataFrame | Sequence[Mapping[str, Any]] | Ma
 """A file, a sweep's folder, a DataFrame, a list of rows or a mapping of columns."""
 
 _COUNTS = ("params", "tokens", "flops", "batch_tokens", "batch_size", "unique_tokens", "steps", "step", "warmup_steps")
-_DERIVED = {"flops": "6·params·tokens", "tokens": "flops/(6·params)", "params": "flops/(6·tokens)"}
+DERIVED = {"flops": "6·params·tokens", "tokens": "flops/(6·params)", "params": "flops/(6·tokens)"}
 
 
 @dataclass(frozen=True)
@@ -45,21 +45,34 @@ def load_runs(table: Table, *, columns: Mapping[str, str] | None = None, where: 
     """
     chosen = dict(columns or {})
     cells, before = _cells(table, chosen)
+    runs = _interpreted(cells, before, chosen)
+    if where:
+        runs = runs[matching_rows(where, lambda name: runs[column_name(runs, name)])]
+        if runs.empty:
+            raise InputError(f'{before.source}: no row meets --where "{where}". Check the spelling of its values.')
+    return runs
+
+
+def load_sizes(table: Table, columns: Mapping[str, str]) -> pd.DataFrame:
+    """Read runs whose losses don't matter. Choices of column made for another table apply where this one has them."""
+    cells, before = _cells(table, columns)
+    losses = [name for name in cells.columns if (match := recognise(name)) and match.ours == "loss"]
+    chosen = {ours: name for ours, name in columns.items() if ours in DERIVED and find_column(name, cells.columns)}
+    return _interpreted(cells.rename(columns={name: f"{name} (unused)" for name in losses}), before, chosen)
+
+
+def _interpreted(cells: pd.DataFrame, before: Origin, chosen: Mapping[str, str]) -> pd.DataFrame:
     if cells.empty:
         raise InputError(f"{before.source}: the table has no rows. It needs a header, then one run to a row.")
     matches, notes = match_columns(list(cells.columns), chosen, before.source)
     runs = _typed(cells, matches, before.source)
     used = {match.ours: before.columns.get(match.theirs, match.theirs) for match in matches}
     if chosen.keys() & {"params", "tokens", "flops"}:  # what followed from the old choice must follow from the new
-        runs = runs.drop(columns=[name for name, rule in _DERIVED.items() if used.get(name) == rule])
+        runs = runs.drop(columns=[name for name, rule in DERIVED.items() if used.get(name) == rule])
     used |= _complete(runs)
     if before.columns and "loss" not in chosen:
         notes = before.notes
     runs.attrs = {"cs_scaling": asdict(Origin(before.source, used, notes))}
-    if where:
-        runs = runs[matching_rows(where, lambda name: runs[column_name(runs, name)])]
-        if runs.empty:
-            raise InputError(f'{before.source}: no row meets --where "{where}". Check the spelling of its values.')
     return runs
 
 
@@ -86,7 +99,7 @@ def require(runs: pd.DataFrame, names: Sequence[str]) -> None:
     for name in names:
         if name not in runs:
             spare = [column for column in runs.columns if column not in ESSENTIAL]
-            rule = " Any two of params, tokens and flops will do." if name in _DERIVED else ""
+            rule = " Any two of params, tokens and flops will do." if name in DERIVED else ""
             raise InputError(
                 f"{origin(runs).source}: no column gives {name}.{rule} The columns are "
                 f'{", ".join(map(repr, runs.columns[:40]))}. Name the right one: --column {name}="'
@@ -185,11 +198,11 @@ def _any(column: pd.Series, marks: set[str]) -> pd.Series:
 
 def _complete(runs: pd.DataFrame) -> dict[str, str]:
     """Fill in whichever of params, tokens and flops is absent or blank, and say which columns are new."""
-    absent = [name for name in _DERIVED if name not in runs]
+    absent = [name for name in DERIVED if name not in runs]
     if len(absent) > 1:
         return {}
     params, tokens, flops = (runs.get(name, np.nan) for name in ("params", "tokens", "flops"))
     implied = {"flops": 6 * params * tokens, "tokens": flops / (6 * params), "params": flops / (6 * tokens)}
     for name, values in implied.items():
         runs[name] = runs[name].fillna(values) if name in runs else values
-    return {name: _DERIVED[name] for name in absent}
+    return {name: DERIVED[name] for name in absent}

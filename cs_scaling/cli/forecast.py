@@ -1,0 +1,66 @@
+"""`cs-scaling forecast`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cs_scaling.cli import tables
+from cs_scaling.cli.output import JsonFlag, print_table
+from cs_scaling.units import format_count
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def forecast(
+    table: tables.TableArgument,
+    at: Annotated[
+        Path | None, typer.Option(metavar="TABLE", help="Runs to predict: two of params, tokens and flops.")
+    ] = None,
+    budget: tables.BudgetOption = None,
+    law: Annotated[str | None, typer.Option(metavar="NAME", help="Use this law alone.")] = None,
+    column: tables.ColumnOption = None,
+    where: tables.WhereOption = None,
+    by: tables.ByOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Predict larger runs, with 90% ranges from backtests on the table itself.
+
+    Without --at or --budget, predicts the best run at ten times the largest one's compute.
+    """
+    from cs_scaling import laws
+    from cs_scaling.laws.targets import load_targets, targets_of_group
+
+    budgets = [tables.amount("--budget", text) for text in budget or ()]
+    runs = tables.read_table(table, column, where)
+    targets = None if at is None else load_targets(at, tables.chosen_columns(column))
+
+    def analyse(rows: "pd.DataFrame", label: str | None) -> tables.Result:
+        wanted = targets_of_group(targets, by, label) if targets is not None and by else targets
+        return laws.forecast(rows, wanted, budgets, law=law).to_dict()
+
+    tables.report(runs, by, as_json, analyse, _show)
+
+
+def _show(result: tables.Result) -> None:
+    print(f"From {result['n_runs']} runs: {result['method']}\n")
+    print_table(
+        ("params", "tokens", "FLOPs", "loss", "90% range", "reach"),
+        [
+            (format_count(run["params"]), format_count(run["tokens"]), f"{run['flops']:.3g}", f"{run['loss']:.5g}",
+             f"{run['low']:.4g} to {run['high']:.4g}", f"{format_count(run['reach'])}× the largest run")
+            for run in result["predictions"]
+        ],
+    )  # fmt: skip
+    if folds := result["backtest"]["folds"]:
+        print("\nBacktest: fit the smaller runs, and predict the others.")
+        print_table(
+            ("fitted", "hidden", "reach", "mean error", "bias"),
+            [
+                (fold["fitted"], fold["hidden"], f"{format_count(fold['reach'])}×", f"{fold['mean_error']:.2%}",
+                 f"{fold['bias']:+.2%}")
+                for fold in folds
+            ],
+        )  # fmt: skip
+    tables.show_excluded(result["excluded"])

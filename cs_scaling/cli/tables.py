@@ -1,0 +1,117 @@
+"""What the commands that read a runs table share: their options, grouping, and how they print."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cs_scaling.cli.output import note, print_json, print_warnings
+from cs_scaling.errors import InputError
+from cs_scaling.units import parse_number
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TableArgument = Annotated[
+    Path, typer.Argument(metavar="TABLE", help="CSV, TSV, JSON, JSON Lines or Parquet, or a sweep's folder.")
+]
+ColumnOption = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="OURS=THEIRS", help='Name a column, as in loss="smooth loss". Repeatable.'),
+]
+WhereOption = Annotated[
+    list[str] | None,
+    typer.Option("--where", metavar="CONDITION", help="Keep the rows that meet it, as in \"data == 'c4'\"."),
+]
+ByOption = Annotated[str | None, typer.Option("--by", metavar="COLUMN", help="Treat each value of a column alone.")]
+BudgetOption = Annotated[
+    list[str] | None, typer.Option("--budget", metavar="FLOPS", help="A budget to allocate, such as 1e21. Repeatable.")
+]
+
+MAX_GROUPS = 1000
+Result = dict[str, Any]
+
+
+def pairs(flag: str, entries: Iterable[str] | None, example: str) -> dict[str, str]:
+    """Repeated NAME=VALUE options as a mapping."""
+    found = {}
+    for entry in entries or ():
+        name, _, value = (part.strip() for part in entry.partition("="))
+        if not name or not value:
+            raise InputError(f"{flag} {entry}: write a name, = and a value, as in {flag} {example}")
+        found[name] = value.strip("'\"")
+    return found
+
+
+def chosen_columns(column: Iterable[str] | None) -> dict[str, str]:
+    return pairs("--column", column, 'loss="smooth loss"')
+
+
+def number(flag: str, text: str) -> float:
+    try:
+        return float(parse_number(text))
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}.") from error
+
+
+def amount(flag: str, text: str) -> float:
+    """A positive number, written as 2e9 or 2B."""
+    if not 0 < (value := number(flag, text)) < 1e60:
+        raise InputError(f"{flag} {text}: must be above 0 and below 1e60.")
+    return value
+
+
+def read_table(table: Path, column: Iterable[str] | None, where: Sequence[str] | None) -> "pd.DataFrame":
+    """Load the table as the options say, and tell the user which columns are in use."""
+    from cs_scaling.laws import load_runs
+    from cs_scaling.laws.tables.runs import origin
+
+    condition = " and ".join(f"({part})" if len(where) > 1 else part for part in where) if where else None
+    runs = load_runs(table, columns=chosen_columns(column), where=condition)
+    used = (ours if ours == theirs else f"{ours} = {theirs}" for ours, theirs in origin(runs).columns.items())
+    note(f"{origin(runs).source}: {len(runs)} rows. Columns used: {', '.join(used) or 'none recognised'}")
+    return runs
+
+
+def report(
+    runs: "pd.DataFrame",
+    by: str | None,
+    as_json: bool,
+    analyse: Callable[["pd.DataFrame", str | None], Result],
+    show: Callable[[Result], None],
+) -> None:
+    """Analyse the table, or each group with its label, and print the results. A group too small to fit says so."""
+    from cs_scaling.laws import TooFewRunsError
+    from cs_scaling.laws.tables.runs import column_name, split_runs
+
+    if by and (count := runs[column_name(runs, by)].astype(str).nunique()) > MAX_GROUPS:
+        raise InputError(f"--by {by}: {count:,} groups, over the limit of {MAX_GROUPS:,}. Use a column of labels.")
+    results: dict[str | None, Result] = {}
+    for label, rows in split_runs(runs, by).items() if by else [(None, runs)]:
+        try:
+            results[label] = analyse(rows, label)
+        except TooFewRunsError as error:
+            results[label] = {"error": str(error), "warnings": [str(error)]}
+    if all("error" in result for result in results.values()):
+        first = next(iter(results.values()))["error"]
+        raise TooFewRunsError(f"No value of {by} has enough runs. {first}" if by else first)
+    for label, result in results.items():
+        if not as_json and "error" not in result:
+            print(f"\n== {by} = {label} ==\n" if by else "", end="")
+            show(result)
+        print_warnings(f"{by} = {label}: {warning}" if by else warning for warning in result["warnings"])
+    if as_json:
+        print_json({"groups": results} if by else results[None])
+
+
+def show_excluded(excluded: Iterable[Mapping[str, Any]]) -> None:
+    from cs_scaling.laws.screening import list_rows
+
+    rows = defaultdict(list)
+    for exclusion in excluded:
+        rows[exclusion["reason"]].append(exclusion["row"])
+    print("\nLeft out:\n" if rows else "", end="")
+    for reason, numbers in rows.items():
+        print(f"  {list_rows(numbers)}: {reason}")

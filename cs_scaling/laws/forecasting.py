@@ -1,0 +1,257 @@
+"""`forecast`: the best prediction of larger runs, with a range that was tested on the user's own table."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from cs_scaling.errors import InputError
+from cs_scaling.laws.allocation import Allocation, FlopCount, Spending, positive
+from cs_scaling.laws.ensemble import Ensemble, Member, Method, Trial, combine, run_trials
+from cs_scaling.laws.fitting import checked
+from cs_scaling.laws.forms import make_form
+from cs_scaling.laws.forms.base import Formula, TooFewRunsError
+from cs_scaling.laws.forms.curves import Power
+from cs_scaling.laws.forms.surfaces import Overtraining
+from cs_scaling.laws.law import as_html, as_text
+from cs_scaling.laws.screening import Exclusion, in_step, list_rows, loss_runs, seem_diverged
+from cs_scaling.laws.tables.runs import Table, load_runs, origin
+from cs_scaling.laws.targets import load_targets, target_sizes
+from cs_scaling.units import format_count
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_EMPHASES = (0.0, 0.5, 1.0)
+_SIZES = ["params", "tokens", "flops"]
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """What `forecast` returns.
+
+    `predictions` has a row for each run asked about, then one for each budget: `params`, `tokens`, `flops`, `loss`,
+    the 90% range `low` to `high`, and `reach`, its compute over the largest fitted run's. `backtest` has a row for
+    each run hidden in each `fold`: its sizes, `observed`, `predicted`, `error` and `reach`.
+    """
+
+    ensemble: Ensemble
+    backtest: pd.DataFrame
+    predictions: pd.DataFrame
+    excluded: tuple[Exclusion, ...]
+    warnings: tuple[str, ...]
+    columns: Mapping[str, str]
+
+    @property
+    def runs(self) -> pd.DataFrame:
+        return self.ensemble.runs
+
+    @property
+    def members(self) -> pd.DataFrame:
+        """Each fit that is averaged: its `law`, the power of compute that weighs its runs, and its own `weight`."""
+        rows = [(member.form.name, member.emphasis) for member in self.ensemble.members]
+        return pd.DataFrame(rows, columns=["law", "emphasis"]).assign(weight=self.ensemble.weights)
+
+    @property
+    def method(self) -> str:
+        shares = self.members.groupby("law")["weight"].sum().sort_values(ascending=False)
+        how = "evenly, with no backtest" if self.backtest.empty else "by backtest error"
+        laws = ", ".join(f"{law} {share:.0%}" for law, share in shares.items())
+        return f"the mean of {len(self.members)} fits, weighted {how} ({laws})"
+
+    @property
+    def folds(self) -> pd.DataFrame:
+        """The backtest by fold: runs `fitted` and `hidden`, the largest `reach`, `mean_error` and signed `bias`."""
+        folds = self.backtest.assign(miss=self.backtest["error"].abs()).groupby("fold")
+        table = folds.agg(
+            hidden=("miss", "size"), reach=("reach", "max"), mean_error=("miss", "mean"), bias=("error", "mean")
+        )
+        table.insert(0, "fitted", len(self.runs) - table["hidden"])
+        return table.reset_index()
+
+    @cached_property
+    def _count(self) -> FlopCount:
+        return FlopCount.of(self.runs)
+
+    def predict(self, params: Any, tokens: Any, flops: Any = None) -> pd.DataFrame:
+        """Rows like those of `predictions` for any sizes and lengths, with no further fitting."""
+        params, tokens = (np.ravel(array).astype(float) for array in np.broadcast_arrays(params, tokens))
+        if not (np.isfinite(params * tokens).all() and (params > 0).all() and (tokens > 0).all()):
+            raise InputError("params and tokens must be positive numbers, as in predict(params=7e9, tokens=140e9).")
+        loss, margin = self.ensemble.loss(params, tokens), self.ensemble.margin(params, tokens)
+        flops = self._count.per_token(params) * tokens if flops is None else flops
+        table = pd.DataFrame({"params": params, "tokens": tokens, "flops": flops, "loss": loss})
+        reach = params * tokens / (self.runs["params"] * self.runs["tokens"]).max()
+        return table.assign(low=loss * np.exp(-margin), high=loss * np.exp(margin), reach=reach)
+
+    def allocate(self, flops: float, *, inference_tokens: float = 0, unique_tokens: float | None = None) -> Allocation:
+        """The size and length with the lowest forecast loss for a budget; the options are those of `Law.allocate`."""
+        flops = positive("The budget", flops, "1e21")
+        inference = positive("inference_tokens", inference_tokens, "1e12") if inference_tokens else 0.0
+        unique = math.inf if unique_tokens is None else positive("unique_tokens", unique_tokens, "1e11")
+        spending = Spending(self._count, inference, unique)
+        if _splits_budgets(self.ensemble):
+            return spending.allocate(self.ensemble.loss, flops)
+        best = self.runs.loc[self.runs["loss"].idxmin()]
+        params = best["params"] * math.sqrt(flops / best["flops"])
+        tokens = spending.tokens(flops, np.array([params]))
+        return Allocation(flops, float(params), tokens.item(), self.ensemble.loss(np.array([params]), tokens).item())
+
+    def frontier(self, budgets: Iterable[float]) -> pd.DataFrame:
+        """Rows like those of `predictions` for the best run at each budget."""
+        best = np.reshape([(a.params, a.tokens, a.flops) for a in map(self.allocate, budgets)], (-1, 3))
+        return self.predict(*best.T)
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """The runs, the best loss for each budget with its range, and the predictions."""
+        from cs_scaling.plots.laws import plot_frontier
+
+        flops = self.runs["flops"]
+        budgets = np.geomspace(flops.min(), max([10 * flops.max(), *(1.5 * self.predictions["flops"])]), 30)
+        return plot_frontier(self.runs, self.frontier(budgets), self.predictions, ax)
+
+    def to_dict(self) -> dict[str, Any]:
+        folds = self.folds
+        return {
+            "method": self.method,
+            "members": self.members.to_dict("records"),
+            "n_runs": len(self.runs),
+            "predictions": self.predictions.to_dict("records"),
+            "backtest": {
+                "folds": folds.to_dict("records"),
+                "mean_error": float(folds["mean_error"].mean()) if len(folds) else None,
+                "reach": float(folds["reach"].max()) if len(folds) else None,
+                "scatter": self.ensemble.scatter,
+                "drift": self.ensemble.drift,
+            },
+            "columns": dict(self.columns),
+            "excluded": [asdict(exclusion) for exclusion in self.excluded],
+            "warnings": list(self.warnings),
+        }
+
+    def _headline(self) -> str:
+        folds = self.folds
+        tested = f"; backtest error {folds['mean_error'].mean():.2%} out to {folds['reach'].max():.3g}× the compute"
+        return f"Forecast from {len(self.runs)} runs: {self.method}{tested if len(folds) else ''}"
+
+    def __repr__(self) -> str:
+        return as_text(self._headline(), self.predictions, self.warnings)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._headline(), self.predictions, self.warnings)
+
+
+def forecast(
+    table: Table,
+    at: Table | None = None,
+    budgets: float | Iterable[float] | None = None,
+    *,
+    law: str | Callable[..., Any] | None = None,
+    columns: Mapping[str, str] | None = None,
+    where: str | None = None,
+) -> Forecast:
+    """Predict the loss of the runs in `at`, and of the best run for each of `budgets`, with 90% ranges.
+
+    `at` is a table with any two of params, tokens and flops. With neither `at` nor `budgets`, the budget is ten times
+    the largest run's. `law` restricts the method to one law in params and tokens, by name or as a function.
+    Nothing is random, and nothing is resampled.
+    """
+    runs = load_runs(table, columns=columns, where=where)
+    targets = None if at is None else load_targets(at, columns)
+    selection = loss_runs(runs)
+    if (diverged := seem_diverged(selection.rows)).any():
+        listed = list_rows(selection.rows.index[diverged] + 1)
+        selection = selection.without(
+            diverged, "loss is far above that of smaller runs, so the run seems to have failed"
+        )
+        selection = selection.warn(f"The loss in {listed} is far above that of smaller runs, and is left out.")
+    method = _method_for(selection.rows) if law is None else _method_of(law, runs)
+    rows = checked(method.members[0].form, selection)
+    trials = run_trials(rows, method.members)
+    ensemble = combine(rows, method, [member.coefficients(rows) for member in method.members], trials)
+    backtest = _backtest(trials, ensemble.weights)
+    result = Forecast(ensemble, backtest, pd.DataFrame(), selection.excluded, (), origin(runs).columns)
+
+    asked = [] if budgets is None else list(budgets) if isinstance(budgets, Iterable) else [budgets]
+    if targets is None and not asked:
+        asked = [10 * rows["flops"].max()]
+    parts = [] if targets is None else [_at_targets(result, targets)]
+    parts += [result.frontier(asked)] if asked else []
+    result = replace(result, predictions=pd.concat(parts, ignore_index=True))
+    return replace(result, warnings=(*selection.warnings, *_doubts(result, bool(asked))))
+
+
+def _at_targets(result: Forecast, targets: pd.DataFrame) -> pd.DataFrame:
+    if "params" not in targets:
+        return result.frontier(targets["flops"])
+    return result.predict(*target_sizes(targets, FlopCount.of(result.runs)))
+
+
+def _enough(form: Formula, rows: pd.DataFrame) -> bool:
+    try:
+        form.check(rows)
+    except TooFewRunsError:
+        return False
+    return True
+
+
+def _method_for(rows: pd.DataFrame) -> Method:
+    """The usual method, or the richest simpler one that these runs can support."""
+    usual = Method()
+    if all(_enough(member.form, rows) for member in usual.members) and not in_step(rows):
+        return usual
+    if _enough(Overtraining(), rows):
+        return Method(tuple(Member(Overtraining(), emphasis) for emphasis in _EMPHASES), untested=2 * usual.untested)
+    # Size and length cannot be told apart, and no backtest along the runs would show what that costs.
+    form = Power() if _enough(Power(), rows) else Power(fixed={"E": 0.0})
+    return Method(tuple(Member(form, emphasis) for emphasis in _EMPHASES), floor=10 * usual.floor)
+
+
+def _method_of(law: str | Callable[..., Any], runs: pd.DataFrame) -> Method:
+    form = make_form(law, {}).bind(runs)
+    if not isinstance(form, Formula) or form.output != "loss" or not set(form.inputs) <= set(_SIZES):
+        raise InputError(
+            f"The {form.name} law cannot forecast: that takes a formula for the loss in params and tokens."
+        )
+    return Method(tuple(Member(form, emphasis) for emphasis in _EMPHASES))
+
+
+def _splits_budgets(ensemble: Ensemble) -> bool:
+    return {"params", "tokens"} <= set(ensemble.members[0].form.inputs) and not in_step(ensemble.runs)
+
+
+def _backtest(trials: Sequence[Trial], weights: np.ndarray) -> pd.DataFrame:
+    columns, tables = ["fold", *_SIZES, "observed", "predicted", "error", "reach"], []
+    for fold, trial in enumerate(trials, 1):
+        ratio, observed = np.exp(weights @ trial.misses), trial.hidden["loss"]
+        found = {"observed": observed, "predicted": observed * ratio, "error": ratio - 1, "reach": trial.reach}
+        tables.append(trial.hidden[_SIZES].assign(fold=fold, **found)[columns])
+    return pd.concat(tables) if tables else pd.DataFrame(columns=columns, dtype=float)
+
+
+def _doubts(result: Forecast, allocates: bool) -> Iterator[str]:
+    folds, reach = result.folds, result.predictions["reach"].max()
+    if folds.empty:
+        yield (
+            f"Too little evidence: {len(result.runs)} runs are too few for a backtest, so the range is a wide guess. "
+            "Train at least 4 sizes, each at 3 lengths."
+        )
+    elif len(folds) == 1:
+        yield "Little evidence: the range rests on a single backtest. Add smaller sizes, which cost little."
+    if len(folds) and reach > 3 * folds["reach"].max():
+        yield (
+            f"The forecast reaches {reach:,.0f} times the largest run's compute, and the backtest only "
+            f"{folds['reach'].max():.3g} times. The range assumes that errors keep growing at the same rate."
+        )
+    if not _splits_budgets(result.ensemble):
+        kept = " Budgets keep the best run's tokens per parameter." if allocates else ""
+        yield f"This forecast cannot tell the effect of size from that of length; train 3 sizes at 3 lengths.{kept}"
+    if "unique_tokens" in result.runs and (result.predictions["tokens"] > result.runs["unique_tokens"].max()).any():
+        unique = format_count(result.runs["unique_tokens"].max())
+        if (result.runs["unique_tokens"] < result.runs["tokens"]).any() or result.runs["unique_tokens"].nunique() == 1:
+            yield f"The forecast assumes fresh data, and asks for more than the {unique} unique tokens of these runs."

@@ -1,0 +1,47 @@
+"""The runs that a forecast is asked about."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from cs_scaling.errors import InputError
+from cs_scaling.laws.allocation import FlopCount
+from cs_scaling.laws.screening import list_rows
+from cs_scaling.laws.tables.runs import DERIVED, Table, load_sizes, origin, require, split_runs
+
+
+def load_targets(at: Table, columns: Mapping[str, str] | None = None) -> pd.DataFrame:
+    """A table with two of params, tokens and flops in every row, or with flops alone."""
+    targets = load_sizes(at, columns or {})
+    present = [name for name in DERIVED if name in targets]
+    require(targets, [] if present == ["flops"] else ["params", "tokens"])
+    for name in reversed(present):
+        if len(bad := targets.index[~targets[name].between(1e-60, 1e60)]):
+            raise InputError(
+                f"{origin(targets).source}, {list_rows(bad + 1)}: {name} is not a positive number. "
+                "Each run to predict needs two of params, tokens and flops."
+            )
+    return targets
+
+
+def targets_of_group(targets: pd.DataFrame, by: str, label: str | None) -> pd.DataFrame | None:
+    """The targets that carry this label, or all of them where they have no such column."""
+    try:
+        return split_runs(targets, by).get(label or "")
+    except InputError:
+        return targets
+
+
+def target_sizes(targets: pd.DataFrame, count: FlopCount) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Params, tokens and flops. The one that was not given follows from the fitted table's count, not from 6·N·D."""
+    params, tokens, flops = targets[["params", "tokens", "flops"]].to_numpy().T
+    derived = {name for name, source in origin(targets).columns.items() if source == DERIVED.get(name)}
+    if "flops" in derived:
+        flops = count.per_token(params) * tokens
+    if "tokens" in derived:
+        tokens = flops / count.per_token(params)
+    if "params" in derived:
+        for _ in range(50):
+            params = params * flops / (count.per_token(params) * tokens)
+    return params, tokens, flops
