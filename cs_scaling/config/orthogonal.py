@@ -118,9 +118,9 @@ class _AnvilRule(Optimizer):
 
 def _rule_of(config: Optimizer, rule: type[Optimizer]) -> Optimizer:
     """The part of `config` that treats the hidden matrices."""
-    return rule.model_construct(
-        **{name: getattr(config, name) for name in rule.model_fields} | {"grad_clip_norm": None}
-    )
+    fields: dict[str, Any] = {name: getattr(config, name) for name in rule.model_fields}
+    fields["grad_clip_norm"] = None
+    return rule.model_construct(**fields)
 
 
 def _adam(config: Optimizer, peak_value: float, **fields: Any) -> AdamWConfig:

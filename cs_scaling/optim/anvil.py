@@ -99,7 +99,7 @@ def cautious_step(
     """The update, with decay on the entries that the slow rail does not push away from zero."""
     rate = settings.lr * aspect_factor(param) * (settings.mlp_output_lr_mul if mlp_output else 1)
     decaying = jnp.where(slow * param >= 0, param, 0)
-    return -rate * (direction + settings.lr * settings.weight_decay * decaying)
+    return (direction + decaying * (settings.lr * settings.weight_decay)) * -rate
 
 
 def anvil(settings: Settings, infos: Mapping[str, ParamInfo], dtype: str) -> optax.GradientTransformation:
