@@ -2,24 +2,21 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cs_scaling.config.data import BYTES, DataSource, Mixture, PythonSource, TextFiles, TokenFiles, TrainedBPE
 from cs_scaling.data import paths
+from cs_scaling.data.bpe import trained_vocabulary
 from cs_scaling.data.cache import Cache
-from cs_scaling.data.split import cap, hold_out
+from cs_scaling.data.split import hold_out
 from cs_scaling.data.store import MANIFEST, read_store
 from cs_scaling.data.stream import Shard, Stream
 from cs_scaling.data.token_files import open_token_files, verify_store
-from cs_scaling.data.vocabulary import BYTE_VOCABULARY, Vocabulary, load_vocabulary, train_bpe
+from cs_scaling.data.vocabulary import BYTE_VOCABULARY, Vocabulary, load_vocabulary
 from cs_scaling.data.writer import cached_store
 from cs_scaling.errors import InputError
-
-_BPE_VERSION = 1
-_BPE_SAMPLE_BYTES = 32_000_000
-_BPE_READ_BYTES = 2**14
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ def shared_vocabulary(sources: Sequence[Source], cache: Cache) -> Vocabulary:
         bpe = sources[0].config.tokenizer
         if not isinstance(bpe, TrainedBPE) or any(source.config.tokenizer != bpe for source in sources):
             raise _disagreement(sources[0], next(each for each in sources if each.config.tokenizer != bpe))
-        return _trained_vocabulary(sources, bpe.vocab_size, cache)
+        return _bpe_of(sources, bpe.vocab_size, cache)
     own = [(_own_vocabulary(source, cache), source) for source in sources]
     best, first = max(own, key=lambda pair: (pair[0].definition is not None, pair[0].end_of_text is not None))
     for vocabulary, source in own:
@@ -124,27 +121,11 @@ def _own_vocabulary(source: Source, cache: Cache) -> Vocabulary:
     return replace(vocabulary, size=size, end_of_text=end_of_text)
 
 
-def _trained_vocabulary(sources: Sequence[Source], size: int, cache: Cache) -> Vocabulary:
+def _bpe_of(sources: Sequence[Source], size: int, cache: Cache) -> Vocabulary:
     """A BPE that has seen no held-out document."""
     texts = [open_source(source, BYTE_VOCABULARY, cache)[0] for source in sources]
     texts = [hold_out(text).train if source.holds_out else text for source, text in zip(sources, texts, strict=True)]
-    budget = min(_BPE_SAMPLE_BYTES, sum(map(len, texts)))
-    samples = [cap(text, max(1, round(budget * source.weight))) for source, text in zip(sources, texts, strict=True)]
-
-    def pieces() -> Iterator[str]:
-        done, total = 0, sum(map(len, samples))
-        for sample in samples:
-            for start in range(0, len(sample), _BPE_READ_BYTES):
-                cache.report("Training the tokenizer", (done + start) / total)
-                yield sample.read(start, _BPE_READ_BYTES).tobytes().decode(errors="ignore")
-            done += len(sample)
-
-    def train() -> list[object]:
-        cache.allow_preparing()
-        return train_bpe(pieces(), size)
-
-    key = (_BPE_VERSION, size, [sample.fingerprint for sample in samples])
-    return Vocabulary(*cache.remember("tokenizers", key, train))
+    return trained_vocabulary(texts, [source.weight for source in sources], size, cache)
 
 
 def open_source(source: Source, vocabulary: Vocabulary, cache: Cache) -> tuple[Stream, list[str]]:

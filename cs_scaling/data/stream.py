@@ -86,20 +86,6 @@ class Shard:
     """The same, in bytes of the text."""
     end_of_text: int | None = None
 
-    def document_starts(self, starts: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Which tokens open a document, in `rows` that were read at `starts`. The first column is left False."""
-        opens = np.zeros(rows.shape, bool)
-        if self.token_ends is not None:
-            ends = self.token_ends.mapped()
-            first = ends.searchsorted(starts, "right")
-            counts = ends.searchsorted(starts + rows.shape[1]) - first
-            row = np.repeat(np.arange(len(starts)), counts)
-            document = np.arange(len(row)) + (first - (counts.cumsum() - counts))[row]
-            opens[row, ends[document] - starts[row]] = True
-        elif self.end_of_text is not None:
-            opens[:, 1:] = rows[:, :-1] == self.end_of_text
-        return opens
-
 
 @dataclass(frozen=True, eq=False)
 class Stream:
@@ -151,40 +137,55 @@ class Stream:
         """`length` tokens from each of `starts`."""
         tokens = np.empty((len(starts), length), np.int32)
         opens = np.zeros(tokens.shape, bool) if documents else None
-        pieces = self.offsets.searchsorted(starts, "right") - 1
-        whole = starts + length <= self.offsets[pieces + 1]
-        owners = np.where(whole, self.piece_shards[pieces], -1)
-        places = self.piece_starts[pieces] + starts - self.offsets[pieces]
-        for owner in np.unique(owners[whole]):
-            shard, chosen = self.shards[owner], np.flatnonzero(owners == owner)
-            tokens[chosen] = found = self._gather(shard, places[chosen], length)
+        for shard, places, counts, targets in self._stretches(starts, length):
+            whole = counts == length
+            if whole.any():
+                tokens[targets[whole] // length] = self._whole_rows(shard, places[whole], length)
+            if not whole.all():
+                stretch, sources = _ranges(places[~whole], counts[~whole])
+                tokens.reshape(-1)[sources + (targets - places)[~whole][stretch]] = shard.tokens.mapped()[sources]
             if opens is not None:
-                opens[chosen] = shard.document_starts(places[chosen], found)
-        for row in np.flatnonzero(~whole):
-            column = 0
-            for shard, start, count in self._stretches(int(starts[row]), length):
-                found = self._gather(shard, np.array([start]), count)
-                tokens[row, column : column + count] = found[0]
-                if opens is not None:
-                    opens[row, column : column + count] = shard.document_starts(np.array([start]), found)[0]
-                    opens[row, column] = column > 0
-                column += count
-        return Rows(tokens, None if opens is None else opens.cumsum(axis=1, dtype=np.int32))
+                opens.reshape(-1)[targets] = True
+                if shard.token_ends is not None:
+                    ends = shard.token_ends.mapped()
+                    first = ends.searchsorted(places, "right")
+                    stretch, ending = _ranges(first, ends.searchsorted(places + counts) - first)
+                    opens.reshape(-1)[ends[ending] + (targets - places)[stretch]] = True
+        if opens is None:
+            return Rows(tokens)
+        for separator in {shard.end_of_text for shard in self.shards} - {None}:
+            opens[:, 1:] |= tokens[:, :-1] == separator
+        opens[:, 0] = False
+        return Rows(tokens, opens.cumsum(axis=1, dtype=np.int32))
 
     def read(self, start: int, count: int) -> np.ndarray:
         """Up to `count` tokens from `start`, for a pass over the stream."""
-        stretches = self._stretches(start, min(count, len(self) - start))
-        return np.concatenate([shard.tokens.read(place, size) for shard, place, size in stretches])
+        tokens = np.empty(min(count, len(self) - start), np.int32)
+        for shard, *stretches in self._stretches(np.array([start]), len(tokens)):
+            for place, size, target in zip(*stretches, strict=True):
+                tokens[target : target + size] = shard.tokens.read(int(place), int(size))
+        return tokens
 
-    def _gather(self, shard: Shard, starts: np.ndarray, length: int) -> np.ndarray:
+    def _whole_rows(self, shard: Shard, places: np.ndarray, length: int) -> np.ndarray:
         if len(self.shards) > _MOST_MAPPINGS:  # mapping a file for a row or two costs more than reading them
-            return shard.tokens.read_rows(starts.tolist(), length)
-        return sliding_window_view(shard.tokens.mapped(), length)[starts]
+            return shard.tokens.read_rows(places.tolist(), length)
+        return sliding_window_view(shard.tokens.mapped(), length)[places]
 
-    def _stretches(self, start: int, count: int) -> Iterator[tuple[Shard, int, int]]:
-        piece, end = int(self.offsets.searchsorted(start, "right")) - 1, start + count
-        while start < end:
-            stop = min(end, int(self.offsets[piece + 1]))
-            place = int(self.piece_starts[piece] + start - self.offsets[piece])
-            yield self.shards[self.piece_shards[piece]], place, stop - start
-            piece, start = piece + 1, stop
+    def _stretches(self, starts: np.ndarray, length: int) -> Iterator[tuple[Shard, np.ndarray, np.ndarray, np.ndarray]]:
+        """Rows, cut where pieces meet. For each shard: its stretches' places in it, sizes, and places in the rows."""
+        first = self.offsets.searchsorted(starts, "right") - 1
+        row, piece = _ranges(first, self.offsets.searchsorted(starts + length) - first)
+        begins = np.maximum(starts[row], self.offsets[piece])
+        counts = np.minimum(starts[row] + length, self.offsets[piece + 1]) - begins
+        places = self.piece_starts[piece] + begins - self.offsets[piece]
+        targets = row * length + begins - starts[row]
+        owners = self.piece_shards[piece]
+        for owner in np.unique(owners):
+            own = np.flatnonzero(owners == owner)
+            yield self.shards[owner], places[own], counts[own], targets[own]
+
+
+def _ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The members of all the ranges (start, start + count): which range each is from, and its value."""
+    which = np.repeat(np.arange(len(starts)), counts)
+    return which, np.arange(len(which)) + (starts - (counts.cumsum() - counts))[which]

@@ -1,9 +1,9 @@
-"""Tokenizers: bytes, Hugging Face's by name or file, and a BPE trained on the corpus."""
+"""Tokenizers: bytes, and Hugging Face's by name or file."""
 
 import json
 import re
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -29,9 +29,9 @@ KNOWN_SIZES = {
 }
 """Lets a dry run count parameters with no network."""
 
-_END_OF_TEXT_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+END_OF_TEXT_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(byte for byte in range(256) if byte not in _VISIBLE)
 }
 """Byte-level tokenizers spell each byte as one visible character."""
@@ -59,7 +59,7 @@ class Vocabulary:
     def tokenizer_json(self) -> str | None:
         if self.definition != BYTES:
             return self.definition
-        return _byte_level_bpe(vocab=_BYTE_OF, merges=[]).to_str()
+        return byte_level_bpe(vocab=BYTE_OF, merges=[]).to_str()
 
     def encoder(self) -> Encoder:
         """Turns texts into ids, on every core. Text that spells a special token stays text."""
@@ -98,8 +98,8 @@ def _spell(definition: str) -> dict[int, bytes]:
     def spell(token: str) -> bytes:
         if suffix and token.endswith(suffix):
             return spell(token.removesuffix(suffix)) + b" "
-        if is_byte_level and all(character in _BYTE_OF for character in token):
-            return bytes(_BYTE_OF[character] for character in token)
+        if is_byte_level and all(character in BYTE_OF for character in token):
+            return bytes(BYTE_OF[character] for character in token)
         if model.get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", token):
             return bytes([int(token[3:5], 16)])
         if prefix or model["type"] == "WordLevel":  # these drop the space before each word
@@ -171,7 +171,9 @@ def _read(path: Path) -> list[Any]:
     size = max(tokenizer.get_vocab().values(), default=-1) + 1
     if not 0 < size <= MAX_VOCAB_SIZE:
         raise InputError(f"{path}: has {size:,} tokens; a tokenizer needs from 1 to {MAX_VOCAB_SIZE:,}.")
-    ids = (tokenizer.token_to_id(name) for name in (*_declared_end_of_text(path), *_END_OF_TEXT_NAMES))
+    special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
+    usual = sorted(END_OF_TEXT_NAMES, key=lambda name: name not in special)  # RoBERTa has GPT-2's, as a plain token
+    ids = (tokenizer.token_to_id(name) for name in (*_declared_end_of_text(path), *usual))
     return [size, next((token for token in ids if token is not None), None), tokenizer.to_str()]
 
 
@@ -184,22 +186,10 @@ def _declared_end_of_text(path: Path) -> list[str]:
     return [name] if isinstance(name, str) else []
 
 
-def _byte_level_bpe(**model: Any) -> Any:
+def byte_level_bpe(**model: Any) -> Any:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     tokenizer = Tokenizer(models.BPE(**model))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
-
-
-def train_bpe(texts: Iterable[str], size: int) -> list[Any]:
-    """The fields of a Vocabulary with GPT-2's design: byte-level BPE within words, and an end-of-text token."""
-    from tokenizers import trainers
-
-    tokenizer, end_of_text = _byte_level_bpe(), _END_OF_TEXT_NAMES[0]
-    trainer = trainers.BpeTrainer(
-        vocab_size=size, initial_alphabet=list(_BYTE_OF), special_tokens=[end_of_text], show_progress=False
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    return [size, tokenizer.token_to_id(end_of_text), tokenizer.to_str()]

@@ -50,9 +50,10 @@ def snapshot(folder):
 
 
 def gpt2_file():
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     try:
+        get_hf_file_metadata(hf_hub_url("openai-community/gpt2", "tokenizer.json"))  # fails at once; a download retries
         return hf_hub_download("openai-community/gpt2", "tokenizer.json")
     except Exception as error:
         pytest.skip(f"GPT-2's tokenizer cannot be downloaded here: {type(error).__name__}")

@@ -93,14 +93,14 @@ def test_a_file_is_read_once_in_place_yet_a_smaller_vocabulary_is_still_refused(
         open_corpus(config.replace(vocab_size=999), tmp_path / "cache")
 
 
-def test_hundreds_of_shards_are_read_without_holding_them_open(tmp_path):
+def test_hundreds_of_shards_are_read_without_holding_all_open(tmp_path):
     for number in range(300):
         write_tokens(tmp_path / f"{number:03}.bin", range(30 * number, 30 * number + 30))
     config = TokenFiles(path=tmp_path / "*.bin", validation=tmp_path / "000.bin", vocab_size=9000)
     before = psutil.Process().num_fds()
     rows = epoch(open_corpus(config, tmp_path / "cache"), 8).tokens
     assert sorted(rows.tolist()) == [list(range(start, start + 9)) for start in range(0, 8992, 8)]
-    assert psutil.Process().num_fds() <= before
+    assert psutil.Process().num_fds() <= before + 128  # half of the 256 that macOS allows
 
 
 def test_one_changed_token_changes_the_fingerprint(opened):

@@ -50,6 +50,15 @@ def test_every_tokenizer_holds_out_the_same_documents_and_a_bpe_never_sees_them(
     assert [text for text in texts if not any(text[-1].encode() in token for token in spelt)] == held_out
 
 
+def test_training_a_bpe_stops_reading_after_enough_distinct_words(tmp_path, monkeypatch):
+    monkeypatch.setattr("cs_scaling.data.bpe._DISTINCT_BYTES", 20_000)
+    for words, reads in [([f"{number:09}" for number in range(10_000)], 2), (["the", "same", "words"] * 6500, 6)]:
+        config = TextFiles(path=write_jsonl(tmp_path / "a.jsonl", [" ".join(words)]), tokenizer={"vocab_size": 260})
+        doings = []
+        open_corpus(config, tmp_path / "cache", lambda doing, _, doings=doings: doings.append(doing))
+        assert doings.count("Training the tokenizer") == reads
+
+
 def test_gpt2_gives_its_known_ids_and_is_fetched_once(tmp_path, monkeypatch):
     reference = Tokenizer.from_file(gpt2_file())
     texts = ["Hello world", prose(0, 20_000)]
