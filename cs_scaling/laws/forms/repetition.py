@@ -1,5 +1,6 @@
 """The loss when data is repeated."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,8 +52,10 @@ class DataConstrained(Formula):
 
     def unknowns(self, x: Arrays, y: np.ndarray) -> Unknowns:
         base = Chinchilla().unknowns(x, y)
+        # The two fades trade off along a flat valley with several hollows, so they get more starts than the rest.
+        fades = np.log(list(itertools.product((3, 10, 30, 100, 300), (1, 2, 4, 8))))
         return Unknowns(
-            np.array([(*start, *np.log(fades)) for start in base.starts for fades in ((10, 3), (100, 1))]),
+            np.array([(*start, *fade) for start in base.starts[[0, -1]] for fade in fades]),
             lambda *values: base.decode(*values[:5]) | {"R_D": np.exp(values[5]), "R_N": np.exp(values[6])},
             {**base.bounds, "R_D": (-5, 10), "R_N": (-5, 10)},
         )

@@ -1,0 +1,83 @@
+"""Time `fit` and `forecast` on Chinchilla's 240 runs, beside the `chinchilla` package.
+
+    python -m experiments.fit_speed [--no-rival]
+
+The package is installed in .venv-chinchilla on the first call. It gets the starting grid of its README, our
+objective, and every core; we use one. Both are timed after their imports, and both answers are scored here.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from cs_scaling.laws import fit, forecast, load_runs
+from experiments.published import studies_folder
+
+RIVAL = """
+import functools, json, time
+import numpy as np
+from chinchilla import Chinchilla
+from chinchilla._metrics import log_huber
+
+spans = dict(E=(1, 2), a=(1, 10), b=(1, 10), alpha=(0.1, 0.7), beta=(0.1, 0.7))
+grid = {name: np.linspace(*span, 5) for name, span in spans.items()}
+fitter = Chinchilla(".", param_grid=grid, loss_fn=functools.partial(log_huber, delta=1e-3), log_level=40)
+fitter.visualizer.optim = lambda *_, **__: None  # drawing is not part of the fit
+start = time.perf_counter()
+fitter.fit()
+print(json.dumps({"seconds": time.perf_counter() - start, **{k: float(v) for k, v in fitter.params.items()}}))
+"""
+
+
+def huber(c, runs):
+    predicted = c["E"] + c["A"] / runs["params"] ** c["alpha"] + c["B"] / runs["tokens"] ** c["beta"]
+    miss = np.abs(np.log(predicted / runs["loss"]))
+    return np.where(miss <= 1e-3, miss**2 / 2, 1e-3 * (miss - 5e-4)).sum()
+
+
+def seconds(call, repeats=3):
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return np.median(times)
+
+
+def rival(runs):
+    home = Path(__file__).parent.parent.resolve() / ".venv-chinchilla"
+    if not list(home.glob("lib/*/site-packages/chinchilla")):
+        venv.create(home, with_pip=True)
+        subprocess.run([home / "bin/python", "-m", "pip", "install", "-q", "chinchilla==0.2.0"], check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        table = runs.rename(columns={"flops": "C", "params": "N", "tokens": "D"})
+        table[["C", "N", "D", "loss"]].to_csv(Path(folder) / "df.csv", index=False)
+        done = subprocess.run([home / "bin/python", "-c", RIVAL], cwd=folder, stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def enlarged(runs, times):
+    """Synthetic: copies of the runs, each moved a little so that no two are alike."""
+    copies = pd.concat([runs[["params", "tokens", "loss"]]] * times, ignore_index=True)
+    return copies * np.exp(np.random.default_rng(0).normal(0, [0.01, 0.01, 0.001], copies.shape))
+
+
+if __name__ == "__main__":
+    runs = load_runs(studies_folder() / "chinchilla_epoch.csv", where="outlier == 0")
+    calls = {"point fit": lambda table: fit(table, resamples=0), "fit, 1,000 resamples": fit, "forecast": forecast}
+    ours, more = {}, enlarged(runs, 10)
+    for name, call in calls.items():
+        ours[name], tenfold = (seconds(lambda call=call, table=table: call(table)) for table in (runs, more))
+        print(f"{name:22}{ours[name]:7.3f} s; on 2,400 rows {tenfold:7.3f} s ({tenfold / ours[name]:.1f}×)", flush=True)
+    print(f"our objective         {huber(fit(runs, resamples=0).coefficients, runs):.9e}", flush=True)
+    if "--no-rival" not in sys.argv:
+        theirs = rival(runs)
+        print(f"chinchilla 0.2.0      {huber(theirs, runs):.9e} in {theirs['seconds']:.1f} s")
+        print(f"our point fit is {theirs['seconds'] / ours['point fit']:,.0f} times faster")

@@ -1,0 +1,123 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from cs_scaling.errors import InputError
+from cs_scaling.laws import TooFewRunsError, fit, forecast
+from cs_scaling.plots.laws import plot_backtest, plot_residuals
+from experiments.calibration import bent_loss, range_coverage
+from tests.laws.ladders import best_size, chinchilla, ladder
+
+FAR = {"params": [1e9], "tokens": [2.56e10]}  # ten times the largest run of a 5 × 5 ladder
+
+
+@pytest.fixture(scope="module")
+def exact():
+    return forecast(ladder(), at={"N": [2e9, 1e9], "D": [1e10, 3e10]}, budgets=[1e22])
+
+
+def half_width(table):
+    return ((table["high"] - table["low"]) / 2 / table["loss"]).to_numpy()
+
+
+def test_predictions_are_the_runs_in_order_and_then_the_budgets(exact):
+    table = exact.predictions
+    assert table["params"].tolist() == pytest.approx([2e9, 1e9, best_size(1e22)], rel=1e-3)
+    assert table["flops"].tolist() == pytest.approx([1.2e20, 1.8e20, 1e22])
+    assert table["loss"].tolist() == pytest.approx(chinchilla(table["params"], table["tokens"]).tolist(), rel=1e-4)
+    assert table["reach"][0] == pytest.approx(2e19 / (3.2e8 * 8e9))
+
+
+def test_the_range_widens_with_distance_even_after_a_perfect_backtest(exact):
+    growth = np.array([1, 3, 10, 100])
+    widths = half_width(exact.predict(3.2e8 * growth, 8e9 * growth))
+    assert exact.backtest["error"].abs().max() < 1e-4
+    assert widths[0] > 0.005
+    assert np.all(np.diff(widths) > 0.005)
+
+
+def test_a_shape_unlike_any_run_has_a_wider_range_at_the_same_compute(exact):
+    usual, odd = half_width(exact.predict([8e7, 8e5], [2e9, 2e11]))
+    assert odd > 3 * usual
+
+
+def test_reaching_far_past_the_backtest_is_a_warning(exact):
+    assert "and the backtest only 32 times" in exact.warnings[0]
+
+
+def test_the_form_that_backtests_best_gets_the_weight():
+    def coupled(n, d):
+        return 1.5 + (9e3 / n**0.5 + 4e4 / d**0.45) ** 0.5
+
+    result = forecast(ladder(coupled), FAR)
+    assert "coupled 100%" in result.method
+    assert result.predictions["loss"][0] == pytest.approx(coupled(1e9, 2.56e10), rel=1e-4)
+
+
+def test_a_poor_backtest_widens_the_range(exact):
+    noisy = forecast(ladder(noise=0.03), FAR).predictions
+    assert half_width(noisy) > 2 * half_width(exact.predict(**FAR))
+
+
+def test_the_backtest_does_not_see_the_runs_that_it_predicts():
+    runs = ladder()
+    runs.loc[24, "loss"] *= 1.1
+    assert forecast(runs).backtest.loc[24, "error"].tolist() == pytest.approx([1 / 1.1 - 1] * 4, abs=0.005)
+
+
+def test_a_diverged_large_run_does_not_move_the_forecast():
+    runs = ladder()
+    runs.loc[24, "loss"] = 7.0
+    result = forecast(runs, FAR)
+    assert [exclusion.row for exclusion in result.excluded] == [25]
+    assert result.predictions["loss"][0] == pytest.approx(chinchilla(1e9, 2.56e10), rel=1e-4)
+
+
+@pytest.mark.parametrize("rows", [[0, 12], [0, 7, 24], [0, 4, 20, 24], [0, 2, 12, 14, 21, 24], [20, 21, 22, 23, 24]])
+def test_little_evidence_is_declared_and_gives_a_wide_range_that_holds(rows, exact):
+    result = forecast(ladder(noise=0.002).iloc[rows], FAR, [1e21])
+    run = result.predictions.iloc[0]
+    assert any("evidence" in warning for warning in result.warnings)
+    assert half_width(result.predictions)[0] > 1.5 * half_width(exact.predict(**FAR))
+    assert run["low"] < chinchilla(1e9, 2.56e10) < run["high"]
+
+
+def test_one_run_is_refused():
+    with pytest.raises(TooFewRunsError):
+        forecast(ladder().iloc[:1])
+
+
+def test_a_ladder_at_fixed_tokens_per_parameter_is_forecast_along_its_line():
+    result = forecast(ladder(sizes=7, lengths=7).iloc[::8], budgets=1e22)
+    run = result.predictions.iloc[0]
+    assert run["tokens"] / run["params"] == pytest.approx(25)
+    assert run["loss"] == pytest.approx(chinchilla(run["params"], run["tokens"]), rel=1e-3)
+    assert any("cannot tell the effect of size" in warning for warning in result.warnings)
+
+
+def test_a_target_is_completed_by_the_tables_own_count_of_flops():
+    runs = ladder(sizes=4, lengths=3).eval("flops = 12 * params * tokens")
+    for given in (["params", "tokens"], ["params", "flops"], ["tokens", "flops"]):
+        whole = pd.DataFrame({"params": [1e9], "tokens": [1e10], "flops": [1.2e20]})
+        np.testing.assert_allclose(forecast(runs, whole[given], law="chinchilla").predictions[whole.columns], whole)
+
+
+def test_a_target_without_a_size_is_refused_and_not_skipped():
+    with pytest.raises(InputError, match="row 2: params is not a positive number"):
+        forecast(ladder(), {"params": [1e9, None], "tokens": [1e10, 1e10]})
+
+
+@pytest.mark.parametrize("truth", [chinchilla, bent_loss])
+def test_ranges_hold_new_runs_of_synthetic_ladders_without_being_vague(truth):
+    found = range_coverage(5, sizes=5, lengths=5, truth=truth)
+    assert found["inside"].mean() >= 0.85
+    assert found["half_width"][10] < 0.05
+
+
+def test_figures_show_the_numbers(exact):
+    band = exact.plot().axes[0].collections[1].get_paths()[0].vertices
+    assert band[:, 0].max() > 1e22
+    assert sum(len(dots.get_offsets()) for dots in plot_backtest(exact.backtest).axes[0].collections) == 1 + 3 + 10 + 15
+    residuals = fit(ladder(noise=0.01), resamples=0).residuals
+    drawn = plot_residuals(residuals).axes[0].collections[0].get_offsets()
+    np.testing.assert_array_equal(drawn, residuals[["flops", "error"]])

@@ -1,0 +1,110 @@
+import json
+import random
+
+import numpy as np
+import pytest
+from scipy.optimize import minimize_scalar
+
+from cs_scaling.errors import InputError
+from cs_scaling.laws import Law, fit, load_law
+from tests.laws.ladders import best_size, chinchilla, ladder
+
+
+@pytest.fixture(scope="module")
+def law():
+    return fit(ladder(), resamples=0)
+
+
+def cheapest(loss_at_size):
+    return np.exp(minimize_scalar(lambda x: loss_at_size(np.exp(x)), bounds=(10, 24), options={"xatol": 1e-8}).x)
+
+
+def test_predictions_are_numbers_for_numbers_and_arrays_for_arrays(law):
+    assert law.predict(params=7 * 10**9, tokens=15 * 10**12) == pytest.approx(chinchilla(7e9, 15e12))
+    assert law.predict(params=[1e9, 2e9], tokens=1e10) == pytest.approx(chinchilla(np.array([1e9, 2e9]), 1e10))
+
+
+def test_the_allocation_is_the_closed_form(law):
+    best = law.allocate(1e22)
+    assert best.params == pytest.approx(best_size(1e22), rel=1e-5)
+    assert 6 * best.params * best.tokens == pytest.approx(1e22)
+    for size in best.nearly_as_good:
+        assert chinchilla(size, 1e22 / 6 / size) == pytest.approx(1.005 * best.loss, rel=1e-4)
+
+
+def test_an_inference_load_is_paid_from_the_budget(law):
+    best = law.allocate(1e23, inference_tokens=1e12)
+    assert 6 * best.params * best.tokens + 2 * best.params * 1e12 == pytest.approx(1e23)
+    assert best.params == pytest.approx(cheapest(lambda n: chinchilla(n, (1e23 - 2e12 * n) / 6 / n)), rel=1e-4)
+
+
+def test_a_cap_on_data_moves_the_budget_into_size(law):
+    best = law.allocate(1e22, unique_tokens=1e10)
+    assert (best.params, best.tokens) == pytest.approx((1e22 / 6e10, 1e10), rel=1e-6)
+
+
+def test_a_target_loss_gives_the_budget_that_reaches_it(law):
+    assert law.allocate(loss=chinchilla(best_size(1e22), 1e22 / 6 / best_size(1e22))).flops == pytest.approx(1e22, 1e-4)
+    with pytest.raises(InputError, match=r"levels off at 1\.7"):
+        law.allocate(loss=1.6)
+
+
+@pytest.mark.parametrize("overhead", [lambda n: 900 + 0 * n, lambda n: 1 + 40 / n**0.3], ids=["steady", "attention"])
+def test_allocation_follows_the_tables_exact_flops(overhead):
+    runs = ladder()
+    best = fit(runs.assign(flops=6 * runs["params"] * runs["tokens"] * overhead(runs["params"])), resamples=0).allocate(1e21)
+    assert 6 * best.params * best.tokens * overhead(best.params) == pytest.approx(1e21, rel=0.005)
+    assert best.params == pytest.approx(cheapest(lambda n: chinchilla(n, 1e21 / 6 / n / overhead(n))), rel=0.01)
+
+
+def test_the_best_size_has_an_interval_that_widens_with_the_budget():
+    law = fit(ladder(noise=0.003), resamples=100)
+    (low, high), (far_low, far_high) = (law.allocate(flops).params_interval for flops in (1e19, 1e25))
+    assert low < best_size(1e19) < high
+    assert far_high / far_low > high / low
+
+
+@pytest.mark.parametrize("request_", [{}, {"flops": -1}, {"flops": np.nan}, {"flops": 1e20, "loss": 2}])
+def test_a_senseless_allocation_is_refused(law, request_):
+    with pytest.raises(InputError, match="budget"):
+        law.allocate(**request_)
+
+
+def test_a_backtest_does_not_see_the_runs_that_it_predicts():
+    runs = ladder()
+    runs.loc[24, "loss"] *= 1.1
+    largest = fit(runs, objective="log_squares", resamples=0).backtest().loc[24]
+    assert largest["error"].tolist() == pytest.approx([1 / 1.1 - 1] * 4, abs=1e-6)
+    assert largest["reach"].tolist() == [2, 4, 16, 32]
+
+
+def test_a_notebook_shows_the_formula_and_keeps_a_columns_name_as_text():
+    runs = ladder().rename(columns={"tokens": "<b>x"}).iloc[:5]
+    law = fit(runs, "power", x="<b>x", resamples=0)
+    assert "loss = E + A/<b>x^alpha" in repr(law)
+    assert "&lt;b&gt;x" in law._repr_html_()
+
+
+def test_a_saved_law_keeps_every_digit(law, tmp_path):
+    law.save(tmp_path / "law.json")
+    assert json.loads((tmp_path / "law.json").read_text())["coefficients"] == law.coefficients
+    assert load_law(tmp_path / "law.json").allocate(3.8e25) == law.allocate(3.8e25)
+
+
+def test_a_law_from_a_newer_version_is_refused(law, tmp_path):
+    law.save(path := tmp_path / "law.json")
+    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(InputError, match="newer"):
+        load_law(path)
+
+
+def test_a_damaged_law_is_read_or_refused_but_never_crashes(law, tmp_path):
+    law.save(path := tmp_path / "law.json")
+    saved, chance, outcomes = json.loads(path.read_text()), random.Random(0), set()
+    for _ in range(150):
+        path.write_text(json.dumps(saved | {chance.choice(list(saved)): chance.choice([None, 3, "x", [], {}, [[1]]])}))
+        try:
+            outcomes.add(type(load_law(path)))
+        except InputError:
+            outcomes.add(InputError)
+    assert outcomes == {Law, InputError}
