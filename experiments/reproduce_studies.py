@@ -176,7 +176,19 @@ def broken(folder):
     yield Answer("held-out RMS error in ln(1 + y), at most 0.011", np.sqrt(np.mean(misses**2)), 0, 0.011)
 
 
-STUDIES = (chinchilla, gemstones, porian, llama3, overtraining, olmo, data_constrained, multipower, steplaw, cs336, broken)
+STUDIES = (
+    chinchilla,
+    gemstones,
+    porian,
+    llama3,
+    overtraining,
+    olmo,
+    data_constrained,
+    multipower,
+    steplaw,
+    cs336,
+    broken,
+)
 
 if __name__ == "__main__":
     answers = [(study.__name__, answer) for study in STUDIES for answer in study(studies_folder())]

@@ -82,7 +82,7 @@ class Spending:
     def best_params(self, surface: Surface, flops: float) -> np.ndarray:
         """The best size under each of the surfaces that `surface` evaluates at once, by ever finer grids."""
         grid = np.linspace(0, math.log(max(flops / 6, 2)), 129)[None, :]
-        for _ in range(8):
+        for _ in range(10):
             losses = self._losses(surface, flops, np.exp(grid))
             grid = np.broadcast_to(grid, losses.shape)
             best = np.take_along_axis(grid, losses.argmin(axis=1)[:, None], axis=1)

@@ -1,6 +1,7 @@
 """`fit`: one named law, with intervals."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import pandas as pd
 from cs_scaling.errors import InputError, did_you_mean
 from cs_scaling.laws.bootstrap import MAX_RESAMPLES, MIN_UNITS, resample
 from cs_scaling.laws.forms import make_form
-from cs_scaling.laws.forms.base import Estimate, Form, Formula, TooFewRunsError
+from cs_scaling.laws.forms.base import Estimate, Formula, TooFewRunsError
 from cs_scaling.laws.forms.surfaces import Surface
 from cs_scaling.laws.law import Law
 from cs_scaling.laws.screening import Selection, in_step, list_rows, seem_diverged
@@ -45,7 +46,9 @@ def fit(
     runs = load_runs(table, columns=columns, where=where)
     form = form.bind(runs)
     selection = form.select(runs)
-    rows = checked(form, selection)
+    rows = selection.rows
+    with explaining_exclusions(selection):
+        form.check(rows)
     estimate = form.estimate(rows, OBJECTIVES[objective], np.ones(len(rows)))
     draws = resample(estimate, form.units(rows), resamples, seed)
     used = origin(runs).columns
@@ -53,17 +56,17 @@ def fit(
     return replace(fitted, warnings=(*selection.warnings, *_doubts(fitted, estimate, resamples)))
 
 
-def checked(form: Form, selection: Selection) -> pd.DataFrame:
-    """The selected rows if they are enough for the form. If not, the refusal also says what was left out."""
+@contextmanager
+def explaining_exclusions(selection: Selection) -> Iterator[None]:
+    """Make a refusal for too few runs also say which rows were left out."""
     try:
-        form.check(selection.rows)
+        yield
     except TooFewRunsError as error:
         if not selection.excluded:
             raise
         reasons = pd.Series([exclusion.reason for exclusion in selection.excluded]).value_counts()[:3]
         listed = "; ".join(f"{count} because {reason}" for reason, count in reasons.items())
         raise TooFewRunsError(f"{error} Rows left out: {listed}.") from None
-    return selection.rows
 
 
 def _doubts(law: Law, estimate: Estimate, resamples: int) -> Iterator[str]:

@@ -12,7 +12,7 @@ import pandas as pd
 from cs_scaling.errors import InputError
 from cs_scaling.laws.allocation import Allocation, FlopCount, Spending, positive
 from cs_scaling.laws.ensemble import Ensemble, Member, Method, Trial, combine, run_trials
-from cs_scaling.laws.fitting import checked
+from cs_scaling.laws.fitting import explaining_exclusions
 from cs_scaling.laws.forms import make_form
 from cs_scaling.laws.forms.base import Formula, TooFewRunsError
 from cs_scaling.laws.forms.curves import Power
@@ -170,8 +170,10 @@ def forecast(
             diverged, "loss is far above that of smaller runs, so the run seems to have failed"
         )
         selection = selection.warn(f"The loss in {listed} is far above that of smaller runs, and is left out.")
-    method = _method_for(selection.rows) if law is None else _method_of(law, runs)
-    rows = checked(method.members[0].form, selection)
+    rows = selection.rows
+    with explaining_exclusions(selection):
+        method = _method_for(rows) if law is None else _method_of(law, runs)
+        method.members[0].form.check(rows)
     trials = run_trials(rows, method.members)
     ensemble = combine(rows, method, [member.coefficients(rows) for member in method.members], trials)
     backtest = _backtest(trials, ensemble.weights)
@@ -207,6 +209,11 @@ def _method_for(rows: pd.DataFrame) -> Method:
         return usual
     if _enough(Overtraining(), rows):
         return Method(tuple(Member(Overtraining(), emphasis) for emphasis in _EMPHASES), untested=2 * usual.untested)
+    if not _enough(Power(fixed={"E": 0.0}), rows):
+        raise TooFewRunsError(
+            f"{origin(rows).source}: a forecast needs at least 3 usable runs that differ in compute, and the table has "
+            f"{rows['flops'].nunique()}. For a good one, train 4 sizes, each at 3 lengths."
+        )
     # Size and length cannot be told apart, and no backtest along the runs would show what that costs.
     form = Power() if _enough(Power(), rows) else Power(fixed={"E": 0.0})
     return Method(tuple(Member(form, emphasis) for emphasis in _EMPHASES), floor=10 * usual.floor)

@@ -73,7 +73,7 @@ def test_a_diverged_large_run_does_not_move_the_forecast():
     assert result.predictions["loss"][0] == pytest.approx(chinchilla(1e9, 2.56e10), rel=1e-4)
 
 
-@pytest.mark.parametrize("rows", [[0, 12], [0, 7, 24], [0, 4, 20, 24], [0, 2, 12, 14, 21, 24], [20, 21, 22, 23, 24]])
+@pytest.mark.parametrize("rows", [[0, 7, 24], [0, 4, 20, 24], [0, 2, 12, 14, 21, 24], [20, 21, 22, 23, 24]])
 def test_little_evidence_is_declared_and_gives_a_wide_range_that_holds(rows, exact):
     result = forecast(ladder(noise=0.002).iloc[rows], FAR, [1e21])
     run = result.predictions.iloc[0]
@@ -82,9 +82,9 @@ def test_little_evidence_is_declared_and_gives_a_wide_range_that_holds(rows, exa
     assert run["low"] < chinchilla(1e9, 2.56e10) < run["high"]
 
 
-def test_one_run_is_refused():
-    with pytest.raises(TooFewRunsError):
-        forecast(ladder().iloc[:1])
+def test_two_runs_are_refused():
+    with pytest.raises(TooFewRunsError, match="at least 3 usable runs"):
+        forecast(ladder().iloc[[0, 12]])
 
 
 def test_a_ladder_at_fixed_tokens_per_parameter_is_forecast_along_its_line():

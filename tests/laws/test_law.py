@@ -52,7 +52,9 @@ def test_a_target_loss_gives_the_budget_that_reaches_it(law):
 @pytest.mark.parametrize("overhead", [lambda n: 900 + 0 * n, lambda n: 1 + 40 / n**0.3], ids=["steady", "attention"])
 def test_allocation_follows_the_tables_exact_flops(overhead):
     runs = ladder()
-    best = fit(runs.assign(flops=6 * runs["params"] * runs["tokens"] * overhead(runs["params"])), resamples=0).allocate(1e21)
+    best = fit(runs.assign(flops=6 * runs["params"] * runs["tokens"] * overhead(runs["params"])), resamples=0).allocate(
+        1e21
+    )
     assert 6 * best.params * best.tokens * overhead(best.params) == pytest.approx(1e21, rel=0.005)
     assert best.params == pytest.approx(cheapest(lambda n: chinchilla(n, 1e21 / 6 / n / overhead(n))), rel=0.01)
 

@@ -23,6 +23,8 @@ def test_forecasts_of_published_studies_are_close_and_their_ranges_hold(studies)
 
 
 def test_the_audit_finds_the_outliers_that_besiroglu_et_al_left_out(studies):
-    (finding,) = (finding for finding in audit(studies / "chinchilla_epoch.csv").findings if finding.check == "outliers")
+    (finding,) = (
+        finding for finding in audit(studies / "chinchilla_epoch.csv").findings if finding.check == "outliers"
+    )
     assert {1, 2, 3, 4} <= set(finding.rows)
     assert len(finding.rows) < 8

@@ -13,7 +13,7 @@ from cs_scaling.laws.screening import Selection, count_levels, usable
 from cs_scaling.laws.tables.runs import origin
 
 MAX_STEPS = 10_000_000
-_LAGS = 24
+_POOLS = 12
 
 
 @dataclass(frozen=True)
@@ -108,20 +108,23 @@ def _interpolated(points: pd.DataFrame) -> np.ndarray:
 def _history(rates: np.ndarray, steps: np.ndarray) -> dict[str, np.ndarray]:
     """What the formula needs at each step, with the sum over all earlier steps cut to a few dozen terms.
 
-    Changes of rate are pooled by how long ago they were, finely for recent ones, and rises apart from falls.
+    Changes of rate are pooled in runs of steps, short where they are recent or steep, and rises apart from falls.
     """
     if steps.min() < 1 or steps.max() >= len(rates) or not np.all(rates >= 0):
         raise InputError(f"Steps must lie between 1 and {len(rates) - 1}, the schedule's end, and rates be 0 or more.")
     steps, total = steps.astype(int), np.cumsum(rates)
     before, change = total - rates, -np.diff(rates, prepend=rates[0])
     log_rate = np.log(np.maximum(rates, rates.max() * 1e-6))
-    lags = np.rint((steps[:, None] + 1.0) ** np.linspace(0, 1, _LAGS + 1)).astype(int)
-    lags[:, 0] = 0
-    edges = steps[:, None] + 1 - lags
+    ends = steps[:, None] + 1
+    recent = ends - np.rint(ends ** np.linspace(0, 1, _POOLS + 1)).astype(int)
+    parts = []
+    for part in (change.clip(min=0), change.clip(max=0)):
+        amount = np.cumsum(np.abs(part))
+        even = np.minimum(np.searchsorted(amount, amount[-1] * np.arange(1, _POOLS) / _POOLS), ends)
+        parts.append((part, np.sort(np.hstack([recent, even, ends]), axis=1)))
 
     def pooled(values: np.ndarray) -> np.ndarray:
-        sums = [np.cumsum(np.r_[0, part * values])[edges] for part in (change.clip(min=0), change.clip(max=0))]
-        return -np.concatenate([np.diff(part, axis=1) for part in sums], axis=1)
+        return np.hstack([np.diff(np.cumsum(np.r_[0, part * values])[edges], axis=1) for part, edges in parts])
 
     drop = pooled(np.ones(len(rates)))
     real = np.abs(drop) > 1e-9 * rates.max()

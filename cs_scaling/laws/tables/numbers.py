@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
@@ -22,8 +23,10 @@ _WRITTEN_WITH = {
 
 def _split(cell: object) -> tuple[str, str] | None:
     """The digits of a number, and its exponent or suffix."""
-    text = re.sub(r"[\s_'’=\"]", "", str(cell)[:60].casefold()).replace("−", "-")
-    text = re.sub(r"[x×*]10(\^|\*\*)", "e", text)
+    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", r"^\g<0>", str(cell)[:200])
+    text = re.sub(r"[\s_'’=\"]", "", unicodedata.normalize("NFKC", text).casefold()).replace("−", "-")
+    text = re.sub(r"^10\^", "1e", text)
+    text = re.sub(r"[x×*·]10(\^|\*\*)", "e", text)
     text = re.sub("|".join(_WORDS), lambda word: _WORDS[word[0]], text)
     match = _SHAPE.fullmatch(text)
     return (match[1], match[2]) if match else None

@@ -43,6 +43,7 @@ def read_cells(path: Path, named: Collection[str] = ()) -> pd.DataFrame:
     if magic.startswith(_PACKED):
         raise InputError(f"{path}: this is a workbook, an archive or a pickle. Unpack it, or save the table as CSV.")
     text = read_text(path, MAX_BYTES).lstrip("\ufeff").rstrip("\x1a\0")
+    text = re.sub(r"(?m)^(```|//).*", "", text)  # a fence or a remark around pasted data
     if not text.strip():
         raise InputError(f"{path}: the file is empty. A table has a header, then one run to a row.")
     if re.match(r"\s*(\{|\[\s*[\[{\]])", text):

@@ -64,7 +64,11 @@ CASES = {
         {},
         {"E": 0.5, "A": 6.4e13, "B": 1.8e13, "alpha": 0.076, "beta": 0.103},
     ),
-    "coupled": (ladder(lambda n, d: 1.5 + (9e3 / n**0.5 + 4e4 / d**0.45) ** 0.6), {}, {"A": 9e3, "beta": 0.45, "k": 0.6}),
+    "coupled": (
+        ladder(lambda n, d: 1.5 + (9e3 / n**0.5 + 4e4 / d**0.45) ** 0.6),
+        {},
+        {"A": 9e3, "beta": 0.45, "k": 0.6},
+    ),
     "power": (curve("flops", np.logspace(15, 22, 9), "loss", lambda c: 1.2 + 900 / c**0.15), {}, {"E": 1.2, "A": 900}),
     "broken": (curve("x", np.geomspace(100, 2000, 20), "loss", bent), {"x": "x"}, {"c1": 3, "d1": 600, "f1": 0.1}),
     "isoflop": (isoflop_runs(), {}, {"a": 0.31 / 0.64, "b": 0.33 / 0.64}),
@@ -111,7 +115,10 @@ def test_every_law_is_the_same_after_saving_and_can_be_drawn(case, tmp_path):
 
 
 def test_the_multi_power_law_predicts_a_schedule_that_it_has_not_seen():
-    law, rates = fit(loss_curves(), "multi_power", resamples=0), np.interp(np.arange(2001), [0, 100, 2000], [0, 1e-3, 1e-4])
+    law, rates = (
+        fit(loss_curves(), "multi_power", resamples=0),
+        np.interp(np.arange(2001), [0, 100, 2000], [0, 1e-3, 1e-4]),
+    )
     expected = [multi_power(rates, step) for step in (500, 2000)]
     assert law.predict(lr=rates, step=[500, 2000]) == pytest.approx(expected, rel=1e-3)
 

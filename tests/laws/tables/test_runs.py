@@ -28,6 +28,8 @@ SAVED = {
     "title and empty rows": "Our ladder, March,\nseed,3,\n,,\n" + CLEAN.replace("\n", "\n\n,,\n"),
     "comments and a repeated header": "# notes\n" + CLEAN + "# more\nparams,tokens,loss\n",
     "a row of totals": "name,params,tokens,loss\na,1.3e6,26e6,3.25\nb,2.6e6,1.3e9,2.875\nTotal,3.9e6,1.326e9,6.125\n",
+    "typeset": "N,D,loss\n1.3×10⁶,２６００００００,3.25\n2.6 million,1.3 x 10^9,2.875\n",
+    "pasted in a fence": f"```json\n// our runs\n{json.dumps(ROWS)}\n```",
     "Markdown": "| N | D | loss |\n|---|---|---|\n| 1.3M | 26M | 3.25 |\n| 2.6M | 1.3B | 2.875 |\n",
     "compute in place of tokens": "parameters,compute_budget,loss\n1.3e6,2.028e14,3.25\n2.6e6,2.028e16,2.875\n",
     "a tracker's export": (
