@@ -9,7 +9,7 @@ from cs_scaling.config.data import TextFiles
 from cs_scaling.data.cache import Cache, Progress
 from cs_scaling.data.paths import MARKER, make_own_folder, text_files
 from cs_scaling.data.sources import shared_vocabulary, sources_of
-from cs_scaling.data.store import MANIFEST, DamagedStore, Store, read_store
+from cs_scaling.data.store import DamagedStore, Store, read_store, withdraw
 from cs_scaling.data.token_files import verify_store
 from cs_scaling.data.writer import Recipe, write_store
 from cs_scaling.errors import InputError
@@ -50,7 +50,7 @@ def prepare_text(config: TextFiles, out: Path, progress: Progress | None = None)
             finished.vocabulary()
             verify_store(finished, cache)
         except DamagedStore:
-            (out / MANIFEST).unlink()
+            withdraw(out)
             finished = None
     manifest = write_store(recipe, out, cache).manifest
     return Prepared(

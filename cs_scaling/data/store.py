@@ -15,6 +15,7 @@ from cs_scaling.files import read_text, write_atomically
 
 FORMAT_VERSION = 1
 MANIFEST = "store.json"
+PROGRESS = "progress.json"
 TOKENIZER = "tokenizer.json"
 ARRAYS = ("tokens.bin", "token_ends.bin", "text_ends.bin")
 
@@ -76,6 +77,13 @@ class Store:
 
     def publish(self) -> None:
         write_atomically(self.folder / MANIFEST, json.dumps(asdict(self.manifest), indent=2) + "\n")
+
+
+def withdraw(folder: Path) -> None:
+    """Mark a damaged store as unfinished, with nothing in it to resume from."""
+    if (folder / MANIFEST).exists():
+        (folder / PROGRESS).unlink(missing_ok=True)
+        (folder / MANIFEST).unlink(missing_ok=True)
 
 
 def hash_arrays(folder: Path) -> str:

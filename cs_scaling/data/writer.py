@@ -26,13 +26,14 @@ from cs_scaling.data.readers import format_of, read_pieces
 from cs_scaling.data.store import (
     ARRAYS,
     FORMAT_VERSION,
-    MANIFEST,
+    PROGRESS,
     TOKENIZER,
     DamagedStore,
     Manifest,
     Store,
     hash_arrays,
     read_store,
+    withdraw,
 )
 from cs_scaling.data.vocabulary import Encoder, Vocabulary
 from cs_scaling.errors import InputError
@@ -43,7 +44,6 @@ BATCH_PIECES = 2**13
 SAVE_SECONDS = 2.0
 _STALLED_SECONDS = 60
 _MAX_WARNINGS = 10
-_PROGRESS = "progress.json"
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def write_store(recipe: Recipe, folder: Path, cache: Cache) -> Store:
         with suppress(DamagedStore):
             if (store := read_store(folder)).manifest.recipe == recipe.key:
                 return store
-        (folder / MANIFEST).unlink(missing_ok=True)
+        withdraw(folder)
         try:
             return _Writer(recipe, folder, cache).write()
         except OSError as error:
@@ -131,7 +131,7 @@ def _turn(folder: Path, cache: Cache) -> Iterator[None]:
         except Timeout:
             cache.report("Waiting for another process to prepare the data", 0.0)
             with suppress(OSError):
-                if (saved := (folder / _PROGRESS).stat().st_mtime_ns) != seen:
+                if (saved := (folder / PROGRESS).stat().st_mtime_ns) != seen:
                     seen, since = saved, time.monotonic()
         except (OSError, NotImplementedError):
             break
@@ -217,11 +217,11 @@ class _Writer:
             os.fsync(output)
         marks = [[self._basis(mark), asdict(mark)] for mark in (self.file_start, self.mark)]
         progress = {"version": FORMAT_VERSION, "marks": marks, "warnings": self.warnings}
-        write_atomically(self.folder / _PROGRESS, json.dumps(progress))
+        write_atomically(self.folder / PROGRESS, json.dumps(progress))
 
     def _resume(self) -> tuple[_Mark, _Mark, dict[str, int]]:
         with suppress(OSError, ValueError, LookupError, TypeError):
-            progress = json.loads((self.folder / _PROGRESS).read_bytes())
+            progress = json.loads((self.folder / PROGRESS).read_bytes())
             written = [(self.folder / name).stat().st_size for name in ARRAYS]
             marks = [
                 mark
@@ -231,16 +231,16 @@ class _Writer:
             ]
             warnings = {message: file for message, file in progress["warnings"].items() if file < marks[-1].file}
             if len(marks) < len(progress["marks"]):
-                (self.folder / _PROGRESS).unlink()  # it promises bytes that we are about to overwrite
+                (self.folder / PROGRESS).unlink()  # it promises bytes that we are about to overwrite
             return marks[-1], marks[0], warnings
-        (self.folder / _PROGRESS).unlink(missing_ok=True)
+        (self.folder / PROGRESS).unlink(missing_ok=True)
         return _Mark(), _Mark(), {}
 
     def _require_sound(self) -> None:
         files = self.recipe.files
         for path, before in zip(files, self.recipe.stamps, strict=True):
             if stamp(path)[:3] != before[:3]:
-                (self.folder / _PROGRESS).unlink(missing_ok=True)
+                (self.folder / PROGRESS).unlink(missing_ok=True)
                 raise InputError(f"{path}: changed while it was being read. Run the command again once it is complete.")
         if self.mark.tokens == 0:
             others = f" and {len(files) - 1} more" if len(files) > 1 else ""
@@ -267,7 +267,7 @@ class _Writer:
         )
         store = Store(self.folder, manifest)
         store.publish()
-        (self.folder / _PROGRESS).unlink(missing_ok=True)
+        (self.folder / PROGRESS).unlink(missing_ok=True)
         self.cache.report("Tokenizing", 1.0)
         return store
 
