@@ -23,7 +23,7 @@ def bent_loss(params, tokens):
 
 
 def ladder(random, *, sizes=6, lengths=6, noise=0.005, shared=0.0, trunks=0, truth=true_loss):
-    """Sizes and lengths in factors of 2. With `trunks`, each size has that many, each with `shared` noise of its own."""
+    """Sizes and lengths in factors of 2. Each size has `trunks` trunks, whose rows have `shared` noise."""
     size, length, trunk = (axis.ravel() for axis in np.indices((sizes, lengths, max(trunks, 1))))
     params, tokens, family = 2e7 * 2.0**size, 5e8 * 2.0**length, size * max(trunks, 1) + trunk
     luck = random.normal(0, noise, len(size)) + random.normal(0, shared, family.max() + 1)[family]

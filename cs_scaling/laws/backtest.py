@@ -11,17 +11,9 @@ REACHES = (1.5, 3.0, 10.0, 30.0)
 """Each fold hides the runs within this factor of the largest."""
 
 
-def scale_of(rows: pd.DataFrame, inputs: Sequence[str] = ("params", "tokens")) -> np.ndarray:
-    """How large each run is: N·D for a law in both, or else its first input. A lower loss marks a larger run."""
-    if {"params", "tokens"} <= set(inputs):
-        return rows["params"].to_numpy(dtype=float) * rows["tokens"].to_numpy(dtype=float)
-    values = rows[inputs[0]].to_numpy(dtype=float)
-    return 1 / values if inputs[0] == "loss" else values
-
-
 def folds(rows: pd.DataFrame, form: Form, reaches: Sequence[float] = REACHES) -> Iterator[np.ndarray]:
     """The rows that each fold may see, for the distinct folds that leave enough to fit."""
-    scale, sizes = scale_of(rows, form.inputs), {len(rows), 0}
+    scale, sizes = form.scale(rows), {len(rows), 0}
     for reach in reaches:
         seen = scale <= scale.max() / reach * 1.01
         if seen.sum() in sizes:

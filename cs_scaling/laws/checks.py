@@ -63,7 +63,7 @@ def sizes(study: Study) -> Iterator[Finding]:
     if (count := count_levels(study.best["params"])) < 5:
         yield Finding(
             "sizes",
-            f"There {'is 1 model size' if count == 1 else f'are {count} model sizes'}; 3 fit a curve and cannot test it.",
+            f"The table has {count} model size{'s' * (count > 1)}. It takes 3 to fit a curve, and 5 to test it.",
             f"Add {5 - count} more, each half or twice its neighbour. Small ones cost little.",
         )
 
@@ -71,7 +71,7 @@ def sizes(study: Study) -> Iterator[Finding]:
 def span(study: Study) -> Iterator[Finding]:
     for name in ("params", "tokens"):
         low, high = study.best[name].min(), study.best[name].max()
-        if high < 8 * low:
+        if high < 7.5 * low:  # three doublings, less rounding to whole batches
             yield Finding(
                 "span",
                 f"{name} spans only a factor of {high / low:.2g}, so its exponent and the floor trade off freely.",

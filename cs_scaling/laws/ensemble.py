@@ -6,12 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from cs_scaling.laws.backtest import folds, scale_of
+from cs_scaling.laws.backtest import folds
 from cs_scaling.laws.forms.base import Formula
 from cs_scaling.laws.forms.surfaces import Chinchilla, Coupled, Kaplan
 from cs_scaling.laws.solver import OBJECTIVES
 
 Z_90 = 1.6449
+BLIND_DRIFT = 0.03
+"""The drift away from runs that all lie on one line in (ln N, ln D), which no backtest along that line can measure."""
+
 _MEAN_TO_DEVIATION = np.sqrt(np.pi / 2)
 _ANGLES = np.arange(16) * np.pi / 8
 _DIRECTIONS = np.sqrt(2) * np.array([np.cos(_ANGLES), np.sin(_ANGLES)])  # one of them is (1, 1): compute itself
@@ -25,7 +28,7 @@ class Member:
     emphasis: float
 
     def coefficients(self, rows: pd.DataFrame) -> dict[str, float]:
-        weights = (scale_of(rows) / scale_of(rows).max()) ** self.emphasis
+        weights = (_compute(rows) / _compute(rows).max()) ** self.emphasis
         return self.form.estimate(rows, OBJECTIVES["huber"], weights / weights.mean()).coefficients
 
     def log_loss(self, coefficients: dict[str, float], params: np.ndarray, tokens: np.ndarray) -> np.ndarray:
@@ -40,7 +43,7 @@ class Method:
 
     A member's weight is its backtest error to the power −`sharpness`. `floor` is the least deviation that a range
     assumes, both for one run's scatter and for the drift over each factor of e beyond the runs. With no backtest,
-    the drift is `untested` times the floor.
+    the drift is `untested` times the scatter.
     """
 
     members: tuple[Member, ...] = (
@@ -80,7 +83,8 @@ class Ensemble:
         """Half the 90% range of ln(loss). Far out, the members' disagreement can exceed the backtest's drift."""
         each = _log_losses(self.members, self.coefficients, params, tokens)
         disagreement = np.sqrt(self.weights @ (each - self.weights @ each) ** 2)
-        return Z_90 * np.hypot(self.scatter, np.maximum(self.drift * distance(self.runs, params, tokens), disagreement))
+        drift = np.maximum(self.drift * distance(self.runs, params, tokens), disagreement)
+        return Z_90 * np.sqrt(self.scatter**2 + drift**2 + (BLIND_DRIFT * _sideways(self.runs, params, tokens)) ** 2)
 
 
 def distance(runs: pd.DataFrame, params: np.ndarray, tokens: np.ndarray) -> np.ndarray:
@@ -89,9 +93,17 @@ def distance(runs: pd.DataFrame, params: np.ndarray, tokens: np.ndarray) -> np.n
     return (np.log(np.column_stack([params, tokens])) @ _DIRECTIONS - outline).max(axis=1).clip(min=0)
 
 
+def _sideways(runs: pd.DataFrame, params: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """Where the runs lie on one line, each point's distance from it, in the units of `distance`."""
+    logs = np.log(runs[["params", "tokens"]].to_numpy(dtype=float))
+    _, spread, axes = np.linalg.svd(logs - logs.mean(axis=0), full_matrices=False)
+    off = np.sqrt(2) * np.abs((np.log(np.column_stack([params, tokens])) - logs.mean(axis=0)) @ axes[1])
+    return off * (spread[1] < 0.04 * spread[0])
+
+
 def run_trials(rows: pd.DataFrame, members: Sequence[Member]) -> list[Trial]:
     """Backtest every member, on the folds that leave enough runs for all of them."""
-    trials, scale = [], scale_of(rows)
+    trials, scale = [], _compute(rows)
     for seen in folds(rows, max((member.form for member in members), key=lambda form: form.free)):
         known, hidden = rows[seen], rows[~seen]
         misses = _misses(members, [member.coefficients(known) for member in members], hidden)
@@ -112,7 +124,7 @@ def combine(
     weights /= weights.sum()
     residuals = np.abs(weights @ _misses(method.members, coefficients, rows))
     spare = max(len(rows) - method.members[0].form.free, 1)
-    scatter = _MEAN_TO_DEVIATION * np.average(residuals, weights=np.sqrt(scale_of(rows))) * np.sqrt(len(rows) / spare)
+    scatter = _MEAN_TO_DEVIATION * np.average(residuals, weights=np.sqrt(_compute(rows))) * np.sqrt(len(rows) / spare)
     scatter = max(float(scatter), method.floor)
     drifts = []
     for trial in trials:
@@ -120,6 +132,10 @@ def combine(
         drifts.append(np.sqrt(max(deviation**2 - scatter**2, 0)) / trial.distance.mean())
     drift = max(float(np.median(drifts)), method.floor) if trials else method.untested * scatter
     return Ensemble(method.members, tuple(coefficients), weights, rows, scatter, drift)
+
+
+def _compute(rows: pd.DataFrame) -> np.ndarray:
+    return (rows["params"] * rows["tokens"]).to_numpy()
 
 
 def _log_losses(

@@ -37,7 +37,7 @@ def law_figure(law: Law, ax: Axes | None) -> Figure:
         ends = law.residuals["predicted"].agg(["min", "max"])
         diagonal = pd.DataFrame({"predicted": ends, "observed": ends})
         return plot_curve(law.residuals, diagonal, "predicted", "observed", log=(False, False), ax=ax)
-    logarithmic = x != "loss" and runs[x].min() > 0 and runs[y].min() > 0
+    logarithmic = law.name != "downstream" and runs[x].min() > 0 and runs[y].min() > 0
     grid = (np.geomspace if logarithmic else np.linspace)(runs[x].min(), runs[x].max(), 200)
     line = pd.DataFrame({x: grid, y: form.evaluate(law.coefficients, {x: grid})})
     return plot_curve(runs, line, x, y, log=(logarithmic, logarithmic), ax=ax)

@@ -207,16 +207,13 @@ def _method_for(rows: pd.DataFrame) -> Method:
     usual = Method()
     if all(_enough(member.form, rows) for member in usual.members) and not in_step(rows):
         return usual
-    if _enough(Overtraining(), rows):
-        return Method(tuple(Member(Overtraining(), emphasis) for emphasis in _EMPHASES), untested=2 * usual.untested)
-    if not _enough(Power(fixed={"E": 0.0}), rows):
-        raise TooFewRunsError(
-            f"{origin(rows).source}: a forecast needs at least 3 usable runs that differ in compute, and the table has "
-            f"{rows['flops'].nunique()}. For a good one, train 4 sizes, each at 3 lengths."
-        )
-    # Size and length cannot be told apart, and no backtest along the runs would show what that costs.
-    form = Power() if _enough(Power(), rows) else Power(fixed={"E": 0.0})
-    return Method(tuple(Member(form, emphasis) for emphasis in _EMPHASES), floor=10 * usual.floor)
+    for form in (Overtraining(), Power(), Power(fixed={"E": 0.0})):
+        if _enough(form, rows):
+            return Method(tuple(Member(form, emphasis) for emphasis in _EMPHASES), untested=2 * usual.untested)
+    raise TooFewRunsError(
+        f"{origin(rows).source}: a forecast needs at least 3 usable runs that differ in compute, and the table has "
+        f"{rows['flops'].nunique()}. For a good one, train 4 sizes, each at 3 lengths."
+    )
 
 
 def _method_of(law: str | Callable[..., Any], runs: pd.DataFrame) -> Method:
@@ -258,7 +255,9 @@ def _doubts(result: Forecast, allocates: bool) -> Iterator[str]:
     if not _splits_budgets(result.ensemble):
         kept = " Budgets keep the best run's tokens per parameter." if allocates else ""
         yield f"This forecast cannot tell the effect of size from that of length; train 3 sizes at 3 lengths.{kept}"
-    if "unique_tokens" in result.runs and (result.predictions["tokens"] > result.runs["unique_tokens"].max()).any():
-        unique = format_count(result.runs["unique_tokens"].max())
-        if (result.runs["unique_tokens"] < result.runs["tokens"]).any() or result.runs["unique_tokens"].nunique() == 1:
-            yield f"The forecast assumes fresh data, and asks for more than the {unique} unique tokens of these runs."
+    runs = result.runs
+    # Where unique_tokens equals tokens throughout, the table does not say how much data there is.
+    if "unique_tokens" in runs and runs["unique_tokens"].ne(runs["tokens"]).any():
+        unique = runs["unique_tokens"].max()
+        if result.predictions["tokens"].max() > unique:
+            yield f"The forecast needs more than the {format_count(unique)} unique tokens, and ignores repeats."

@@ -13,7 +13,7 @@ import pandas as pd
 
 from cs_scaling.errors import InputError, did_you_mean
 from cs_scaling.laws.allocation import Allocation, FlopCount, Spending, Surface, budget_for, positive
-from cs_scaling.laws.backtest import folds, scale_of
+from cs_scaling.laws.backtest import folds
 from cs_scaling.laws.bootstrap import Draws
 from cs_scaling.laws.forms.base import Arrays, Form, Formula
 from cs_scaling.laws.forms.frontiers import Frontier
@@ -134,7 +134,7 @@ class Law:
         """
         if not isinstance(self.form, Formula) or self.name == "multi_power":
             raise InputError(f"The {self.name} law has no backtest by size. Use forecast() to test predicted losses.")
-        scale, tables = scale_of(self.runs, self.form.inputs), []
+        scale, tables = self.form.scale(self.runs), []
         for fold, seen in enumerate(folds(self.runs, self.form), 1):
             found = self.form.estimate(self.runs[seen], OBJECTIVES[self.objective_name], np.ones(seen.sum()))
             table = self._compared(self.runs[~seen], found.coefficients)
@@ -174,9 +174,9 @@ class Law:
         save_law(self, path)
 
     def summary(self) -> pd.DataFrame:
-        """Each coefficient's `value`, and the `low` and `high` ends of its interval."""
+        """Each coefficient's `value`, and the `low` and `high` ends of its interval where there are any."""
         rows = {name: (value, *self.intervals.get(name, (np.nan, np.nan))) for name, value in self.coefficients.items()}
-        return pd.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high"])
+        return pd.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high"]).dropna(axis=1, how="all")
 
     def _headline(self) -> str:
         left_out = f", {len(self.excluded)} left out" if self.excluded else ""

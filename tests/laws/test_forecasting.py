@@ -95,6 +95,17 @@ def test_a_ladder_at_fixed_tokens_per_parameter_is_forecast_along_its_line():
     assert any("cannot tell the effect of size" in warning for warning in result.warnings)
 
 
+def test_runs_of_one_length_give_a_tight_range_at_that_length_and_a_wide_one_at_another():
+    table = forecast(ladder(sizes=8, lengths=1), {"params": [1e10, 2.56e9], "tokens": [5e8, 2e9]}).predictions
+    assert table["loss"][0] == pytest.approx(chinchilla(1e10, 5e8), rel=1e-4)
+    assert half_width(table)[0] < 0.02 < 0.08 < half_width(table)[1]
+
+
+def test_needing_more_data_than_there_is_is_a_warning():
+    runs = ladder(sizes=3, lengths=3).assign(unique_tokens=1e10)
+    assert "more than the 10B unique tokens" in forecast(runs, FAR, law="chinchilla").warnings[-1]
+
+
 def test_a_target_is_completed_by_the_tables_own_count_of_flops():
     runs = ladder(sizes=4, lengths=3).eval("flops = 12 * params * tokens")
     for given in (["params", "tokens"], ["params", "flops"], ["tokens", "flops"]):

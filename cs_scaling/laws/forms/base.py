@@ -86,6 +86,11 @@ class Form(ABC):
             raise InputError(f"The {self.name} law predicts from ({wanted}); got ({', '.join(given)}).")
         return {name: np.asarray(value, dtype=float) for name, value in given.items()}
 
+    def scale(self, rows: pd.DataFrame) -> np.ndarray:
+        """How large each run is, for a backtest: N·D for a law in both, or else its first input."""
+        names = ["params", "tokens"] if {"params", "tokens"} <= set(self.inputs) else [self.inputs[0]]
+        return rows[names].to_numpy(dtype=float).prod(axis=1)
+
     def units(self, rows: pd.DataFrame) -> np.ndarray:
         """A label for each set of rows that the bootstrap draws together."""
         return families(rows)

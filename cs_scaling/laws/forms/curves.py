@@ -132,6 +132,10 @@ class Downstream(Curve):
     def select(self, runs: pd.DataFrame) -> Selection:
         return usable(runs, (self.x,), (self.y,))
 
+    def scale(self, rows: pd.DataFrame) -> np.ndarray:
+        """Compute where the table has it. Otherwise a lower loss marks a larger run, by about a tenth power."""
+        return (rows["flops"] if "flops" in rows and rows["flops"].gt(0).all() else rows[self.x] ** -10).to_numpy()
+
     def evaluate(self, c: Arrays, x: Arrays) -> np.ndarray:
         if self.method == "error":
             return c["epsilon"] - c["k"] * np.exp(-c["gamma"] * x[self.x])

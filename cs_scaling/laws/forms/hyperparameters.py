@@ -16,7 +16,7 @@ from cs_scaling.laws.tables.runs import origin
 
 @dataclass(frozen=True)
 class Hyperparameters(Form):
-    """Li et al. 2025, "Predictable scale" (Step Law): regressions over the runs within `tolerance` of their cell's best.
+    """Li et al. 2025, "Predictable scale" (Step Law): regressions over runs within `tolerance` of the best.
 
     An exponent that the runs cannot determine, such as q when every run has the same length, is zero.
     """

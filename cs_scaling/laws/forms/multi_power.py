@@ -56,7 +56,8 @@ class MultiPower(Formula):
         return pd.factorize(_curves(rows))[0]
 
     def features(self, rows: pd.DataFrame) -> Arrays:
-        curves, features = _curves(rows), {}
+        curves = _curves(rows)
+        features: dict[str, np.ndarray] = {}
         for curve in np.unique(curves):
             points = rows[curves == curve]
             rates = np.array(self.schedules[curve]) if curve in self.schedules else _interpolated(points)

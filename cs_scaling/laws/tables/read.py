@@ -148,7 +148,8 @@ def _find_header(text: str, path: Path, named: Collection[str]) -> tuple[str, in
 def _read_delimited(text: str, path: Path, named: Collection[str]) -> pd.DataFrame:
     check_size(path, 0, max(map(text.partition("\n")[0].count, ",\t;")))
     delimiter, header_line, header = _find_header(text, path, named)
-    width, rows = len(header), []
+    width = len(header)
+    rows: list[list[str]] = []
     for line, cells in _records(text, delimiter, path):
         first = next(filter(None, cells), "")
         remark = first.startswith("#") and not any(cells[1:])

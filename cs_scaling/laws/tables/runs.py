@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from cs_scaling.laws.tables.numbers import MISSING, decimal_marks, to_numbers
 from cs_scaling.laws.tables.read import check_size, read_cells
 from cs_scaling.laws.tables.where import matching_rows
 
-Table = str | os.PathLike[str] | pd.DataFrame | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+Table: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 """A file, a sweep's folder, a DataFrame, a list of rows or a mapping of columns."""
 
 _COUNTS = ("params", "tokens", "flops", "batch_tokens", "batch_size", "unique_tokens", "steps", "step", "warmup_steps")
@@ -166,7 +166,7 @@ def _typed(cells: pd.DataFrame, matches: Sequence[Match], source: str) -> pd.Dat
             whole = match.ours in _COUNTS and match.scale == 1
             evidence = marks or ({","} if match.ours == "loss" else set())  # a loss of 2,345 is two and a bit
             typed[match.ours] = match.scale * to_numbers(column, f"{source}, column {name!r}", evidence, whole=whole)
-        if not meanings:
+        if not meanings or name.startswith("config."):  # a run's config stays whole
             typed[f"{name} (unused)" if name in ours else name] = _text(column) if name in TEXT else _any(column, marks)
     return pd.DataFrame(typed, index=cells.index)
 

@@ -112,6 +112,10 @@ def test_a_sweeps_folder_is_read_with_ids_as_text_and_guarding_apostrophes_remov
     assert load_runs(tmp_path).iloc[0].tolist() == ["12e45", "=wide", "-x", 1, 0.1]
 
 
+def test_a_config_column_that_supplies_one_of_ours_is_also_kept():
+    assert load_runs({"config.batch_size": [16]}).iloc[0].to_dict() == {"batch_size": 16, "config.batch_size": 16}
+
+
 def test_a_folder_without_results_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"no results\.csv"):
         load_runs(tmp_path)
