@@ -1,0 +1,47 @@
+"""`cs-scaling report`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cs_scaling.cli import tables
+from cs_scaling.cli.output import JsonFlag, print_json
+
+
+def report(
+    source: Annotated[
+        Path, typer.Argument(metavar="[DIR|TABLE]", help="A sweep's folder, the --out of several, or any runs table.")
+    ] = Path("runs"),
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="By default a sweep's own report.html, or TABLE-report.html here."),
+    ] = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="FLOPS", help="The budget to plan for; by default 10 times the largest run's.")
+    ] = None,
+    column: tables.ColumnOption = None,
+    where: tables.WhereOption = None,
+    by: tables.ByOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write the HTML report of a sweep, finished or not, or of anyone's table."""
+    from cs_scaling.report.writing import REPORT, holds_sweeps, write_report
+    from cs_scaling.sweep.folder import open_sweeps
+
+    options: dict[str, Any] = {"by": by, "budget": None if budget is None else tables.amount("--budget", budget)}
+    jobs: list[tuple[Any, Path]]
+    if holds_sweeps(source):
+        options |= {"columns": tables.chosen_columns(column), "where": " and ".join(f"({w})" for w in where or ())}
+        store, plans = open_sweeps(source)
+        jobs = [(source, out)] if out else [(store.root / p.name, store.root / p.name / REPORT) for p in plans]
+    else:
+        jobs = [(tables.read_table(source, column, where), out or Path(f"{source.resolve().stem}-report.html"))]
+    written = []
+    for table, path in jobs:
+        answer = write_report(table, path, **options)
+        written.append({"report": path, "answer": answer})
+        if not as_json:
+            print(*answer, f"Report: {path}", sep="\n")
+    if as_json:
+        print_json({"reports": written})

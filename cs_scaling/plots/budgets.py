@@ -1,0 +1,86 @@
+"""Figures of how to spend a budget. Each takes plain tables, and draws on `ax` or on a new figure."""
+
+from collections.abc import Mapping
+from itertools import cycle
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from cs_scaling.plots.scales import LABELS, finished, round_ticks, shade_by
+from cs_scaling.plots.style import PALETTE, axes, plain
+
+
+def plot_isoflop(points: pd.DataFrame, minima: pd.DataFrame | None = None, ax: Axes | None = None) -> Figure:
+    """`loss` against `params`, with a line for each value of `flops`. `minima` has the same columns, and is starred."""
+    ax = axes(ax, LABELS["params"], "Loss", logx=True, logy=True)
+    shades = shade_by(ax, points["flops"], "flops")
+    for flops, budget in points.groupby("flops"):
+        colour, line = shades.to_rgba(flops), budget.groupby("params")["loss"].mean()
+        ax.plot(line.index, line, color=colour, linewidth=1.2)
+        ax.plot(budget["params"], budget["loss"], "o", color=colour, markersize=4.5 if len(points) < 100 else 3)
+    if minima is not None and len(minima):
+        star = {"marker": "*", "markersize": 12, "markeredgecolor": "white", "markeredgewidth": 0.6, "linestyle": ":"}
+        ax.plot(minima["params"], minima["loss"], color=PALETTE[1], label="Best size", **star)  # type: ignore[arg-type]
+    round_ticks(ax.xaxis, "params")
+    round_ticks(ax.yaxis, "loss")
+    return finished(ax)
+
+
+def plot_allocation(
+    best: pd.DataFrame, minima: pd.DataFrame | None = None, *, largest: float | None = None, ax: Axes | None = None
+) -> Figure:
+    """The best `params` and `tokens` against `flops`, as in `Forecast.frontier`.
+
+    `params_low` to `params_high`, and the same for tokens, are drawn as bands where `best` has them. `minima` are
+    measured optima, drawn as dots. Budgets past `largest`, the largest run's, are marked as extrapolation.
+    """
+    ax = axes(ax, LABELS["flops"], "Parameters or tokens", logx=True, logy=True)
+    for name, colour in (("tokens", PALETTE[2]), ("params", PALETTE[0])):
+        slope = np.polyfit(np.log(best["flops"]), np.log(best[name]), 1)[0]
+        ax.plot(best["flops"], best[name], color=colour, label=f"{LABELS[name]}, growing as compute^{slope:.2f}")
+        if f"{name}_low" in best:
+            ax.fill_between(best["flops"], best[f"{name}_low"], best[f"{name}_high"], color=colour, alpha=0.15, lw=0)
+        if minima is not None:
+            ax.plot(minima["flops"], minima[name], "o", color=colour, markersize=5, markeredgecolor="white")
+    ax.set_xlim(best["flops"].min(), best["flops"].max())
+    if largest is not None:
+        mark_extrapolation(ax, largest)
+    round_ticks(ax.xaxis, "flops")
+    round_ticks(ax.yaxis, "params")
+    return finished(ax, "upper left")
+
+
+def plot_frontiers(frontiers: Mapping[str, pd.DataFrame], ax: Axes | None = None) -> Figure:
+    """Several recipes' best `loss` against `flops`, by name, each with the band `low` to `high` if it has one."""
+    ax = axes(ax, LABELS["flops"], "Best loss for the budget", logx=True, logy=True)
+    for (name, frontier), colour in zip(frontiers.items(), cycle(PALETTE)):
+        ax.plot(frontier["flops"], frontier["loss"], color=colour, label=plain(name))
+        if "low" in frontier:
+            ax.fill_between(frontier["flops"], frontier["low"], frontier["high"], color=colour, alpha=0.15, lw=0)
+    round_ticks(ax.xaxis, "flops")
+    round_ticks(ax.yaxis, "loss")
+    return finished(ax, "upper right")
+
+
+def plot_expectation(runs: pd.DataFrame, loss: float, low: float, high: float, ax: Axes | None = None) -> Figure:
+    """Each run's `loss` beside a forecast of it and the forecast's range."""
+    ax = axes(ax, "Run", "Loss")
+    ax.axhspan(low, high, color=PALETTE[1], alpha=0.15, linewidth=0, label="90% range")
+    ax.axhline(loss, color=PALETTE[1], label="Forecast")
+    ax.plot(np.arange(1, len(runs) + 1), runs["loss"], "o", color=PALETTE[0], label="Measured")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.set_xlim(0.5, len(runs) + 0.5)
+    ax.use_sticky_edges = False
+    ax.margins(y=0.35)
+    return finished(ax, "upper right")
+
+
+def mark_extrapolation(ax: Axes, largest: float) -> None:
+    """Shade the budgets past the largest that was trained."""
+    left, right = ax.get_xlim()
+    if largest < right:
+        ax.axvspan(largest, right, color="black", alpha=0.04, linewidth=0, zorder=0, label="Beyond the largest run")
+        ax.set_xlim(left, right)

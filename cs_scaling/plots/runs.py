@@ -1,0 +1,79 @@
+"""Figures of the runs themselves. Each takes plain tables, and draws on `ax` or on a new figure."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from cs_scaling.errors import InputError
+from cs_scaling.plots.scales import LABELS, finished, round_ticks, shade_by
+from cs_scaling.plots.style import PALETTE, axes, plain
+
+_WORST_SHOWN = 0.3
+
+
+def plot_loss_curves(
+    curves: pd.DataFrame, x: str = "tokens", *, ylabel: str = "Training loss", ax: Axes | None = None
+) -> Figure:
+    """A line for each `run_id`: its `loss` against `x`, shaded by `params`, as `load_curves` gives them.
+
+    A run whose `status` is diverged is dashed, and may leave the frame.
+    """
+    usable = curves[np.isfinite(curves["loss"]) & (curves["loss"] > 0) & (curves[x] > 0)].sort_values(x)
+    if usable.empty:
+        raise InputError(f"There is no curve to draw: no row has a positive loss and {x}.")
+    ax = axes(ax, plain(LABELS.get(x, x)), plain(ylabel), logx=True, logy=True)
+    points, positions = usable[[x, "loss"]].to_numpy(dtype=float), list(usable.groupby("run_id").indices.values())
+    ends = usable.iloc[[rows[-1] for rows in positions]]
+    broken = (usable["status"] == "diverged").to_numpy() if "status" in usable else np.zeros(len(usable), bool)
+    sound = np.array([not broken[rows[0]] for rows in positions])
+    sized = "params" in ends and (ends["params"] > 0).all()
+    colours = shade_by(ax, ends["params"], "params").to_rgba(ends["params"].to_numpy())[sound] if sized else PALETTE[0]
+    width, alpha = (1.2, 0.9) if len(positions) <= 60 else (0.6, 0.55)
+    lines = [points[rows] for rows in positions if not broken[rows[0]]]
+    ax.add_collection(LineCollection(lines, colors=colours, linewidths=width, alpha=alpha))
+    ax.scatter(ends[x][sound], ends["loss"][sound], s=12 * width, c=colours, linewidths=0, zorder=3)
+    if lost := [points[rows] for rows in positions if broken[rows[0]]]:
+        style = {"colors": PALETTE[1], "linewidths": width, "linestyles": "--", "alpha": alpha, "label": "Diverged"}
+        ax.add_collection(LineCollection(lost, **style))  # type: ignore[arg-type]
+    framed = points if broken.all() else points[~broken]
+    ax.set(xlim=(points[:, 0].min() / 1.1, points[:, 0].max() * 1.3))
+    ax.set(ylim=(framed[:, 1].min() / 1.04, framed[:, 1].max() * (1.2 if lost else 1.04)))
+    round_ticks(ax.xaxis, x)
+    round_ticks(ax.yaxis, "loss")
+    return finished(ax, "lower left")
+
+
+def plot_sensitivity(runs: pd.DataFrame, x: str = "lr", ax: Axes | None = None) -> Figure:
+    """What a wrong `x`, such as the rate, costs: a line for each `params` and `tokens`, relative to its best `loss`.
+
+    Seeds are averaged, and where both rate and batch size vary the other is at its best. A run whose `status` is
+    diverged is a cross at the top.
+    """
+    tuned = list(dict.fromkeys([x, *(name for name in ("lr", "batch_tokens", "batch_size") if name in runs)]))
+    done = runs[(runs["loss"] > 0) & np.isfinite(runs["loss"]) & (runs[x] > 0)]
+    cell = ["params", "tokens"]
+    losses = done.groupby([*cell, *tuned], dropna=False)["loss"].mean().groupby([*cell, x]).min().reset_index()
+    losses = losses[losses.groupby(cell)[x].transform("size") > 1]
+    if losses.empty:
+        raise InputError(f"There is nothing to draw: no size and length was trained with two values of {x}.")
+    losses = losses.assign(excess=losses["loss"] / losses.groupby(cell)["loss"].transform("min") - 1)
+
+    ax = axes(ax, plain(LABELS.get(x, x)), "Loss above the best at that size and length", logx=True)
+    shades = shade_by(ax, losses["params"], "params")
+    points, positions = losses[[x, "excess"]].to_numpy(), losses.groupby(cell).indices
+    colours = shades.to_rgba(np.array([params for params, _ in positions]))
+    width, alpha = (1.2, 0.85) if len(positions) <= 30 else (0.7, 0.5)
+    lines = [points[rows] for rows in positions.values()]
+    ax.add_collection(LineCollection(lines, colors=colours, linewidths=width, alpha=alpha))
+    sizes = np.where(losses["excess"] == 0, 36, 9 * width)
+    ax.scatter(*points.T, s=sizes, c=shades.to_rgba(losses["params"].to_numpy()), linewidths=0, zorder=3)
+    top = float(np.clip(losses["excess"].max(), 0.002, _WORST_SHOWN))
+    if "status" in runs and len(lost := runs.loc[(runs["status"] == "diverged") & (runs[x] > 0), x].unique()):
+        ax.scatter(lost, np.full(len(lost), 1.06 * top), marker="x", color=PALETTE[1], label="Diverged", zorder=4)
+    ax.set(ylim=(-0.04 * top, 1.1 * top))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    round_ticks(ax.xaxis, x)
+    return finished(ax)

@@ -1,0 +1,77 @@
+"""Ticks and colours for quantities that span orders of magnitude."""
+
+import math
+from typing import cast
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
+
+from cs_scaling.units import format_count
+
+SHADES = ListedColormap(colormaps["viridis"](np.linspace(0, 0.88, 64)))
+"""Viridis without its yellow end, which is hard to see on white."""
+LABELS = {
+    "flops": "Training FLOPs", "params": "Parameters", "tokens": "Tokens", "step": "Step", "lr": "Learning rate",
+    "batch_tokens": "Batch size, in tokens", "batch_size": "Batch size",
+}  # fmt: skip
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+def power_of_ten(value: float) -> str:
+    """Three significant digits, as in 3.2×10¹⁸. Plain text, since matplotlib is slow to set mathematics."""
+    digits, _, exponent = f"{value:.2e}".partition("e")
+    power = "10" + str(int(exponent)).translate(_RAISED)
+    return power if float(digits) == 1 else f"{float(digits):g}×{power}"
+
+
+class _RoundTicks(Locator):
+    """A handful of round values on a logarithmic axis, however narrow or wide it is."""
+
+    def __call__(self) -> list[float]:
+        low, high = sorted(cast(Axis, self.axis).get_view_interval())
+        decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        if high < 5 * low:
+            return [tick for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high) if low <= tick <= high]
+        for steps in ((1, 2, 5), (1, 3), (1,)):
+            ticks = [tick for power in decades for step in steps if low <= (tick := step * 10.0**power) <= high]
+            if len(ticks) <= 6:
+                break
+        return ticks[:: math.ceil(len(ticks) / 8)]
+
+
+def round_ticks(axis: Axis, quantity: str) -> None:
+    """Mark a logarithmic axis as people write that quantity: 10¹⁸ FLOPs, 30M parameters, a loss of 2.5."""
+    counted = quantity in ("params", "tokens", "step", "batch_tokens")
+    write = power_of_ten if quantity == "flops" else format_count if counted else "{:.5g}".format
+    axis.set_major_locator(_RoundTicks())
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: write(value)))
+
+
+def shade_by(ax: Axes, values: pd.Series, quantity: str) -> ScalarMappable:
+    """Colours for positive values, with a colour bar if they differ. A few values are each marked on it."""
+    distinct = np.unique(values.to_numpy(dtype=float))
+    if len(distinct) < 2:
+        return ScalarMappable(LogNorm(distinct[0] / 2, distinct[0] * 4), SHADES)
+    shades = ScalarMappable(LogNorm(distinct[0], distinct[-1]), SHADES)
+    apart = len(distinct) <= 9 and np.diff(shades.norm(distinct)).min() > 0.05
+    ticks = (distinct if apart else np.geomspace(distinct[0], distinct[-1], 5)).tolist()
+    bar = ax.figure.colorbar(shades, ax=ax, label=LABELS[quantity], pad=0.02, aspect=30)
+    bar.minorticks_off()
+    bar.set_ticks(ticks, labels=[(power_of_ten if quantity == "flops" else format_count)(tick) for tick in ticks])
+    bar.ax.spines[:].set_visible(False)
+    return shades
+
+
+def finished(ax: Axes, legend_at: str = "best") -> Figure:
+    """The figure, with a legend if anything in it has a label."""
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(frameon=False, loc=legend_at)
+    return cast(Figure, ax.get_figure(root=True))

@@ -1,0 +1,147 @@
+"""From a subject to one HTML file, which needs nothing else and loads nothing."""
+
+import base64
+import hashlib
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import jinja2
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from cs_scaling.files import write_atomically
+from cs_scaling.laws.allocation import positive
+from cs_scaling.laws.screening import list_rows, loss_runs
+from cs_scaling.laws.tables.runs import origin
+from cs_scaling.plots.section import Section
+from cs_scaling.report import words
+from cs_scaling.report.analysis import Analysis, Troubles, analyse, default_budget
+from cs_scaling.report.grids import Grid, common_settings, grid, runs_grid
+from cs_scaling.report.recipes import split_recipes
+from cs_scaling.report.sections import SECTIONS
+from cs_scaling.report.subject import Subject
+from cs_scaling.units import format_count
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_MOST_VECTORS = 5_000
+"""Past this many points, the marks in a figure become a bitmap, which keeps the file small and the browser quick."""
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "cs_scaling", "font.size": 10.5, "legend.fontsize": 9.5}
+
+
+@dataclass(frozen=True)
+class Part:
+    """A section, ready for the template."""
+
+    title: str
+    paragraphs: Sequence[str]
+    images: Sequence[tuple[str, str]]
+    table: Grid | None
+
+
+def write_page(subject: Subject, path: Path) -> list[str]:
+    """Write the report, and return the sentences with which it opens."""
+    troubles = Troubles()
+    # Library warnings, such as of a glyph that only the browser has, are of no use to someone reading a sweep's end.
+    with warnings.catch_warnings(), np.errstate(all="ignore"), matplotlib.rc_context(_STYLE):
+        warnings.simplefilter("ignore")
+        budget, analyses, doubts = _analysed(subject, troubles)
+        parts = [
+            troubles.attempt(
+                f"The section on {make.__name__.replace('_', ' ')}", partial(_part, make, subject, analyses)
+            )
+            for make in SECTIONS
+        ]
+        own = troubles.attempt("The task's own sections", lambda: list(map(_drawn, subject.own_sections()))) or []
+    answer = _opening(subject, analyses, budget, own)
+    notes = {each.row: each.reason for a in analyses for each in loss_runs(a.runs).excluded}
+    script = (_TEMPLATES / "runs.js").read_text(encoding="utf-8")
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, trim_blocks=True, lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )  # fmt: skip
+    page = environment.get_template("report.html").render(
+        subject=subject,
+        answer=answer,
+        cards=_cards(analyses),
+        warnings=list(dict.fromkeys([*subject.warnings, *doubts, *troubles.messages])),
+        parts=[*filter(None, parts), *own],
+        audits=[a for a in analyses if a.audit],
+        runs=runs_grid(subject.runs, {a.name: a.runs.index for a in analyses}, notes),
+        statuses=subject.runs["status"].value_counts().to_dict() if "status" in subject.runs else {},
+        settings=common_settings(subject.runs),
+        columns={ours: theirs for ours, theirs in origin(subject.runs).columns.items() if ours != theirs},
+        list_rows=list_rows,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    write_atomically(path, page.encode(errors="replace"))
+    return answer
+
+
+def _analysed(subject: Subject, troubles: Troubles) -> tuple[float, list[Analysis], list[str]]:
+    """The budget to plan for, each recipe's fits, and their warnings."""
+    if not subject.scales:
+        return 0.0, [], []
+    budget = default_budget(subject.runs) if subject.budget is None else positive("The budget", subject.budget, "1e21")
+    recipes, doubts = split_recipes(subject.runs, subject.by)
+    analyses = [analyse(name, rows, budget, troubles) for name, rows in recipes.items()]
+    for a in analyses:
+        found = (*(a.law.warnings if a.law else ()), *(a.plans.forecast.warnings if a.plans else ()))
+        doubts += map(a.label, found)
+    return budget, analyses, doubts
+
+
+def _opening(subject: Subject, analyses: Sequence[Analysis], budget: float, own: Sequence[Part]) -> list[str]:
+    progress = words.progress(subject)
+    if not analyses:
+        return [*(part.paragraphs[0] for part in own[:1] if part.paragraphs), progress]
+    said = list(words.answer(analyses, budget))
+    if subject.expected:  # such a sweep is one big run, and was never meant to give a law
+        said = [words.verdict(subject.runs, subject.expected), *(said if any(a.plans for a in analyses) else ())]
+    return [progress, *said] if words.under_way(subject) else [*said, progress]
+
+
+def _cards(analyses: Sequence[Analysis]) -> list[tuple[str, str, str]]:
+    """The answer's figures, for a glance: a name, a value and a remark."""
+    if len(analyses) != 1 or not (plans := analyses[0].plans):
+        return []
+    run, near = plans.predicted, plans.target.nearly_as_good
+    largest = analyses[0].best["flops"].max()
+    return [
+        ("Budget, in FLOPs", words.format_flops(run["flops"]), f"largest run {words.format_flops(largest)}"),
+        ("Parameters", format_count(run["params"]), f"{words.between(*near)} nearly as good" if near else "a guess"),
+        ("Tokens", format_count(run["tokens"]), f"{format_count(run['tokens'] / run['params'])} per parameter"),
+        (
+            "Loss",
+            words.format_loss(run["loss"]),
+            f"90%: {words.format_loss(run['low'])} to {words.format_loss(run['high'])}",
+        ),
+    ]
+
+
+def _part(
+    make: Callable[[Subject, Sequence[Analysis]], Section | None], subject: Subject, analyses: Sequence[Analysis]
+) -> Part | None:
+    section = make(subject, analyses)
+    return section and _drawn(section)
+
+
+def _drawn(section: Section) -> Part:
+    images = [(_image(figure), caption) for figure, caption in section.figures]
+    return Part(section.title, section.paragraphs, images, None if section.table is None else grid(section.table))
+
+
+def _image(figure: Figure) -> str:
+    """The figure as the address of an SVG image. As an image, nothing in it can run or clash with the page."""
+    for ax in figure.axes:
+        for marks in ax.collections:
+            if np.size(marks.get_offsets()) // 2 + sum(map(len, marks.get_paths())) > _MOST_VECTORS:
+                marks.set_rasterized(True)
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", dpi=180, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -1,0 +1,221 @@
+"""The report's sections on scaling. Each sets the recipes side by side, and is None where it has nothing to show."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from cs_scaling.laws import Law
+from cs_scaling.laws.screening import RATE_TOLERANCE, batch_column, cells, finished_runs, levels
+from cs_scaling.plots.budgets import mark_extrapolation, plot_allocation, plot_expectation, plot_frontiers, plot_isoflop
+from cs_scaling.plots.laws import plot_backtest, plot_frontier, plot_residuals
+from cs_scaling.plots.runs import plot_loss_curves, plot_sensitivity
+from cs_scaling.plots.scales import SHADES, round_ticks
+from cs_scaling.plots.section import Section
+from cs_scaling.report.analysis import Analysis, best_runs
+from cs_scaling.report.isoflop import isoflop_curves
+from cs_scaling.report.subject import Subject
+from cs_scaling.report.words import between, format_flops, format_loss, judged_runs
+from cs_scaling.units import format_count
+
+Analyses = Sequence[Analysis]
+
+
+def expectation(subject: Subject, analyses: Analyses) -> Section | None:
+    if not (expected := subject.expected) or (judged := judged_runs(subject.runs)).empty:
+        return None
+    figure = plot_expectation(judged, expected.loss, expected.low, expected.high)
+    text = "The forecast was written into the grid file before these runs were trained."
+    return Section("The recorded forecast", [text], [(figure, "Each run's loss, beside the forecast.")])
+
+
+def recipes(subject: Subject, analyses: Analyses) -> Section | None:
+    frontiers = {a.name: a.plans.frontier for a in analyses if a.plans}
+    if len(frontiers) < 2:
+        return None
+    figure = plot_frontiers(frontiers)
+    mark_extrapolation(figure.axes[0], max(a.best["flops"].max() for a in analyses if a.plans))
+    text = (
+        "These runs follow several recipes, and each has a law of its own. `cs-scaling compare` gives the compute "
+        "that one saves over another, with an interval, and says whether they were tuned alike."
+    )
+    return Section("Recipes", [text], [(figure, "Each recipe's best loss for a budget, with its 90% range.")])
+
+
+def loss_curves(subject: Subject, analyses: Analyses) -> Section | None:
+    curves = (
+        subject.curves[np.isfinite(subject.curves["loss"]) & (subject.curves["loss"] > 0)]
+        if len(subject.curves)
+        else subject.curves
+    )
+    if curves.empty:
+        return None
+    ylabel, captions = "Training loss" if subject.is_sweep else "Loss", {"tokens": "tokens", "flops": "compute"}
+    along = [x for x in captions if (curves[x] > 0).any()] or ["step"]
+    if len(analyses) < 2:
+        figures = [(plot_loss_curves(curves, x, ylabel=ylabel), f"Against {captions.get(x, x)}.") for x in along]
+    else:
+        parts = {
+            a.name: curves[
+                curves["run_id"].isin(a.runs["run_id"]) if subject.is_sweep else curves.index.isin(a.runs.index)
+            ]
+            for a in analyses
+        }
+        figures = [(plot_loss_curves(rows, along[0], ylabel=ylabel), name) for name, rows in parts.items() if len(rows)]
+    text = "A line for each run, with a dot at its end."
+    if subject.is_sweep:
+        text += " Each point is the mean training loss since the one before. The laws use the final validation loss."
+    return Section("Loss curves", [text], figures)
+
+
+def isoflops(subject: Subject, analyses: Analyses) -> Section | None:
+    figures = []
+    for analysis in analyses:
+        if curves := isoflop_curves(analysis.best):
+            how = "Interpolated between each size's finished runs." if curves.interpolated else "Each dot is a run."
+            figures.append((plot_isoflop(curves.points, curves.minima), analysis.label(how)))
+    text = (
+        "The loss of each size at equal compute, which assumes no law. A budget's best size has a star only where "
+        "both a smaller and a larger model did worse."
+    )
+    return Section("IsoFLOP curves", [text], figures) if figures else None
+
+
+def frontier(subject: Subject, analyses: Analyses) -> Section | None:
+    figures = []
+    for analysis in analyses:
+        if plans := analysis.plans:
+            figure = _restyled(plot_frontier(analysis.best, plans.frontier, plans.forecast.predictions), "flops")
+            mark_extrapolation(figure.axes[0], analysis.best["flops"].max())
+            figures.append((figure, analysis.label(f"The forecast is {plans.forecast.method}.")))
+    text = (
+        "Each dot is a finished run, at its best rate and batch size. The line is the best loss that a budget can "
+        "buy. Its range comes from the backtest, and widens with the distance from the runs."
+    )
+    return Section("The frontier", [text], figures) if figures else None
+
+
+def allocation(subject: Subject, analyses: Analyses) -> Section | None:
+    figures, rows = [], []
+    for analysis in analyses:
+        if not (plans := analysis.plans) or plans.target.nearly_as_good is None:
+            continue
+        curves, largest = isoflop_curves(analysis.best), analysis.best["flops"].max()
+        figure = plot_allocation(plans.frontier, curves.minima if curves else None, largest=largest)
+        dots = " Dots are the IsoFLOP minima." if curves and len(curves.minima) else ""
+        figures.append((figure, analysis.label(f"The bands hold every choice within 0.5% of the best loss.{dots}")))
+        for run in best_runs(plans.forecast, [plans.target.flops * factor for factor in (0.1, 1, 10)]).itertuples():
+            found = {
+                "FLOPs": format_flops(run.flops),
+                "Parameters": format_count(run.params),
+                "Nearly as good": between(run.params_low, run.params_high),
+                "Tokens": format_count(run.tokens),
+                "Tokens per parameter": format_count(run.tokens / run.params),
+                "Loss": format_loss(run.loss),
+                "90% range": f"{format_loss(run.low)} to {format_loss(run.high)}",
+            }
+            rows.append((analysis.name, found))
+    text = (
+        "How to split a budget between size and tokens. `cs-scaling forecast --budget FLOPS` answers for any other "
+        "budget, and `--write-grid` writes that run's config."
+    )
+    return Section("Allocation", [text], figures, _table(rows)) if figures else None
+
+
+def law(subject: Subject, analyses: Analyses) -> Section | None:
+    paragraphs, figures, rows = [], [], []
+    for analysis in analyses:
+        if analysis.too_few:
+            paragraphs.append(analysis.label(f"Too few runs: {analysis.too_few}"))
+        if not (fitted := analysis.law):
+            continue
+        paragraphs.append(analysis.label(_equation(fitted)))
+        if len(analyses) == 1:
+            figures.append((_restyled(fitted.plot(), "flops"), "The runs, and this law's best loss for each budget."))
+        figure = _restyled(plot_residuals(fitted.residuals), "flops")
+        figures.append((figure, analysis.label("Residuals. A slope or a bend means that the law will drift.")))
+        names = list(fitted.coefficients)
+        rows.append((analysis.name, {"": "Value"} | {name: f"{fitted.coefficients[name]:.4g}" for name in names}))
+        if fitted.intervals:
+            ends = {name: "{:.3g} to {:.3g}".format(*fitted.intervals[name]) for name in names}
+            rows.append((analysis.name, {"": "90% interval"} | ends))
+    if figures:
+        paragraphs.append(
+            "The intervals are from a bootstrap, and assume that the law is exact. These coefficients are rounded; "
+            "`cs-scaling fit --json` gives them in full."
+        )
+    return Section("The Chinchilla law", paragraphs, figures, _table(rows)) if paragraphs else None
+
+
+def _equation(fitted: Law) -> str:
+    c = fitted.coefficients
+    return (
+        f"`L = {c['E']:.4g} + {c['A']:.4g} / N^{c['alpha']:.4g} + {c['B']:.4g} / D^{c['beta']:.4g}` fits "
+        f"{fitted.n_runs:,} runs with a mean error of {fitted.mean_error:.2%}, where N is parameters and D is tokens."
+    )
+
+
+def sensitivity(subject: Subject, analyses: Analyses) -> Section | None:
+    figures = []
+    for analysis in analyses:
+        runs = _tuning_runs(analysis.runs)
+        for x, word in (("lr", "rate"), (batch_column(runs), "batch size")):
+            if x in runs and (runs[runs["loss"].notna()].groupby(["params", "tokens"])[x].nunique() > 1).any():
+                figures.append((plot_sensitivity(runs, str(x)), analysis.label(f"What a wrong {word} costs.")))
+    text = (
+        "A line for each size and length, with a large dot at its best value. Where that dot is at the end of its "
+        "line, a better value may lie further out."
+    )
+    return Section("Rate sensitivity", [text], figures) if figures else None
+
+
+def _tuning_runs(runs: pd.DataFrame) -> pd.DataFrame:
+    """The finished and the diverged runs, with sizes, lengths and rates that differ only by rounding made equal."""
+    finished = finished_runs(runs).rows
+    lost = runs[runs["status"] == "diverged"].assign(loss=np.nan) if "status" in runs else finished[:0]
+    rows = pd.concat([finished, lost])
+    rows[["params", "tokens"]] = rows.groupby(cells(rows))[["params", "tokens"]].transform("first")
+    if "lr" in rows:
+        rows["lr"] = rows["lr"].groupby(levels(rows["lr"], RATE_TOLERANCE)).transform("first")
+    return rows
+
+
+def backtest(subject: Subject, analyses: Analyses) -> Section | None:
+    figures, rows = [], []
+    for analysis in analyses:
+        if analysis.plans and len(folds := analysis.plans.forecast.folds):
+            figure = plot_backtest(analysis.plans.forecast.backtest)
+            figures.append((figure, analysis.label("The error on each hidden run.")))
+            for fold in folds.itertuples():
+                found = {"Fold": fold.fold, "Runs fitted": fold.fitted, "Runs hidden": fold.hidden}
+                errors = {"Mean error": f"{fold.mean_error:.2%}", "Bias": f"{fold.bias:+.2%}"}
+                rows.append((analysis.name, found | {"Reach": f"{fold.reach:.3g}×"} | errors))
+    text = (
+        "Each fold hides the largest runs, fits the rest, and predicts those that it hid. These errors weigh the "
+        "fits in the forecast, and set the width of its range."
+    )
+    return Section("Backtest", [text], figures, _table(rows)) if figures else None
+
+
+SECTIONS = (expectation, recipes, loss_curves, isoflops, frontier, allocation, law, sensitivity, backtest)
+
+
+def _table(rows: Iterable[tuple[str, dict[str, object]] | tuple[str, dict[str, str]]]) -> pd.DataFrame | None:
+    table = pd.DataFrame([({"Recipe": name} if name else {}) | dict(row) for name, row in rows])
+    return table if len(table) else None
+
+
+def _restyled(figure: Figure, x: str) -> Figure:
+    """A law's figure with the ticks and the colours of its neighbours on the page."""
+    ax = figure.axes[0]
+    round_ticks(ax.xaxis, x)
+    if ax.get_yscale() == "log":
+        round_ticks(ax.yaxis, "loss")
+    for dots in ax.collections:
+        if dots.get_array() is not None:
+            dots.set_cmap(SHADES)
+    for bar in figure.axes[1:]:
+        bar.spines[:].set_visible(False)
+        bar.set_box_aspect(30)
+    return figure
