@@ -1,0 +1,67 @@
+"""The runner of `task: rollout`."""
+
+import hashlib
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+
+import pandas as pd
+
+from cs_scaling.config.base import digest
+from cs_scaling.config.rollout import FileLengths, MeasuredLengths, RolloutConfig
+from cs_scaling.plots.section import Section
+from cs_scaling.rollout.glimpses import glimpses
+from cs_scaling.rollout.lengths import measured, too_few
+from cs_scaling.rollout.policies import find_policy
+from cs_scaling.rollout.simulator import simulate
+from cs_scaling.runner import Facts, FunctionRunner, Outcome, Result, Setting
+
+
+class RolloutRunner(FunctionRunner[RolloutConfig]):
+    config_type = RolloutConfig
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._measured: dict[MeasuredLengths, tuple[str, int]] = {}
+
+    def describe(self, config: RolloutConfig) -> Facts:
+        lengths, meaning = config.lengths, config.meaning_without({"lengths"})
+        for name in ("may_start", "take_batch"):
+            meaning[name] = meaning[name] and _policy_meaning(meaning[name])
+        if not isinstance(lengths, MeasuredLengths):
+            return Facts(digest("rollout", meaning, lengths))
+        if isinstance(lengths, FileLengths) and self.setting.dry_run and not Path(lengths.path).expanduser().exists():
+            missing = f"{lengths.path} is not here, so its lengths were not checked."
+            return Facts(digest("rollout", meaning, lengths, lengths.path, lengths.column), warnings=(missing,))
+        if lengths not in self._measured:
+            times = measured(lengths)
+            self._measured[lengths] = hashlib.sha256(times.astype("<f8").tobytes()).hexdigest(), len(times)
+        content, count = self._measured[lengths]
+        if not lengths.resample:
+            if count < config.n_steps * config.batch_size:
+                raise too_few(config, count)
+            del meaning["seed"]  # nothing is drawn
+        return Facts(digest("rollout", meaning, content, lengths.resample))
+
+    def compute(self, config: RolloutConfig, outputs: Path) -> Outcome:
+        result = simulate(config)
+        return Outcome(step=1, columns={"seed": config.seed, **result.metrics()}, details=glimpses(result))
+
+    @classmethod
+    def sections(cls, runs: pd.DataFrame, results: Mapping[str, Result]) -> list[Section]:
+        from cs_scaling.rollout.report import sections
+
+        return sections(runs, results)
+
+
+def _policy_meaning(name: str) -> list[str]:
+    """The policy's name and its module's source, so that editing it, or what it calls there, makes a new run."""
+    policy = find_policy(name)
+    try:
+        source = inspect.getsource(inspect.getmodule(policy) or policy)
+    except (OSError, TypeError):
+        try:
+            source = inspect.getsource(policy)  # a notebook has no source, but its cells do
+        except (OSError, TypeError):
+            raise ValueError(f"the source of {name} cannot be found; define it in a .py file") from None
+    return [name, hashlib.sha256(source.encode()).hexdigest()]
