@@ -3,23 +3,35 @@
 Each name is imported when it is first used, so making configs loads neither pandas nor JAX.
 """
 
-import importlib.util
+import importlib
 from typing import Any
 
 _HOMES = {
-    "cs_scaling.errors": ["InputError"],
-    "cs_scaling.laws": ["load_runs", "fit", "forecast", "audit", "load_law"],
-    "cs_scaling.study": ["run_sweep"],
-}
+    "config.data": ["DataConfig", "Mixture", "PythonSource", "TextFiles", "TokenFiles", "TrainedBPE",
+                    "ValidationSet", "WeightedSource"],
+    "config.execution": ["Execution", "Keep", "Mesh"],
+    "config.models": ["LogitCap", "ModelConfig", "TransformerConfig"],
+    "config.optimizers": ["AdafactorConfig", "AdamWConfig", "AnvilConfig", "GroupedOptimizerConfig", "LionConfig",
+                          "MuonConfig", "Optimizer", "OptimizerConfig", "ParamGroup", "RMSpropConfig", "SGDConfig",
+                          "register_optimizer"],
+    "config.parameters": ["ParamInfo"],
+    "config.schedules": ["InverseSqrt", "Schedule", "ScheduleConfig", "WarmupCosineDecay", "WarmupDecay",
+                         "WarmupStableDecay", "register_schedule"],
+    "config.stages": ["MomentumRamp", "Stage", "StagedSchedule"],
+    "config.training": ["Divergence", "TrainerConfig", "TrainingConfig"],
+    "errors": ["InputError"],
+    "laws": ["audit", "fit", "forecast", "load_law", "load_runs"],
+    "study": ["run_sweep"],
+}  # fmt: skip
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+__all__ = sorted(_HOME_OF)
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(home), name)
-    for home in ("schedules", "optimizers", "stages", "data"):
-        if importlib.util.find_spec(f"cs_scaling.config.{home}"):
-            module = importlib.import_module(f"cs_scaling.config.{home}")
-            if hasattr(module, name) and not name.startswith("_"):
-                return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOME_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

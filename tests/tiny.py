@@ -3,7 +3,9 @@
 import copy
 from pathlib import Path
 
-from cs_scaling import run_sweep
+from cs_scaling import Execution, run_sweep
+from cs_scaling.config.devices import Hardware
+from cs_scaling.runner import Job, Setting
 from cs_scaling.sweep.paths import assign, split
 
 CORPUS = Path(__file__).parent / "corpus"
@@ -34,3 +36,18 @@ def sweep(out, changes=None, *, execution=None, **sections):
     """Run a tiny grid in this process, unless `execution` names workers."""
     grid = {"name": "tiny", "base": base(changes), "execution": {"workers": 0} | (execution or {}), **sections}
     return run_sweep(grid, out, progress=False)
+
+
+def prepared(cache, changes=None, **execution):
+    """The tiny run's real program, and the run as the trainer sees it."""
+    from cs_scaling.train.language import LanguageRunner
+
+    setting = Setting(Execution(**execution), Hardware("cpu", "CPU", 1, 1e10), cache)
+    program, (run,) = LanguageRunner(setting).prepare([Job(base(changes), cache, cache)])
+    return program, run
+
+
+def stages(table=None, **fields):
+    """Changes that give the tiny run a stage table."""
+    rows = table or [{"duration": 1, "batch_tokens": 128, "seq_len": 16}]
+    return {"steps": None, "seq_len": None, "batch_size": None, "stages": {"stages": rows, "base_steps": 20} | fields}

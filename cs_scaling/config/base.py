@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -46,10 +46,14 @@ class Config(BaseModel):
 
     def meaning(self) -> dict[str, Any]:
         """What this config does, as plain JSON values: the input to a run's id."""
+        return self.meaning_without(())
+
+    def meaning_without(self, names: Collection[str]) -> dict[str, Any]:
+        """The meaning of all fields but those that the caller hashes in a resolved form."""
         meaning: dict[str, Any] = {"numerics": self.numerics}
         for name, added in _hashed_fields(type(self)):
             value = getattr(self, name)
-            if added is None or value != added.old_behaviour:
+            if name not in names and (added is None or value != added.old_behaviour):
                 meaning[name] = _meaning_of(value)
         return meaning
 

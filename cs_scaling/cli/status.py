@@ -1,0 +1,46 @@
+"""`cs-scaling status`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cs_scaling.cli.output import JsonFlag, print_json, print_table, print_warnings
+from cs_scaling.units import format_duration
+
+STATUSES = ("done", "running", "pending", "diverged", "failed")
+
+
+def status(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="A sweep's --out, or its own folder.")] = Path("runs"),
+    as_json: JsonFlag = False,
+) -> None:
+    """Show which runs are done, running, diverged or failed, and the time left."""
+    from cs_scaling.sweep.folder import open_sweeps
+    from cs_scaling.sweep.survey import survey
+
+    store, plans = open_sweeps(folder)
+    surveys = {plan.name: survey(plan, store) for plan in plans}
+    print_warnings(store.warnings)
+    reasons = {
+        name: [(s.cell.facts.run_id, s.status, s.reason) for s in found.standings if s.reason]
+        for name, found in surveys.items()
+    }
+    if as_json:
+        sweeps = {
+            name: {"runs": len(found.standings), **{key: found.counts[key] for key in STATUSES}}
+            | {"flops_left": found.flops_left, "seconds_left": found.seconds_left}
+            | {"reasons": {run_id: reason for run_id, _, reason in reasons[name]}}
+            for name, found in surveys.items()
+        }
+        totals = {key: sum(found.counts[key] for found in surveys.values()) for key in STATUSES}
+        print_json({"runs": sum(totals.values()), **totals, "sweeps": sweeps})
+        return
+    rows = [
+        (name, *(found.counts[key] for key in STATUSES), format_duration(left) if (left := found.seconds_left) else "")
+        for name, found in surveys.items()
+    ]
+    print_table(("sweep", *STATUSES, "time left"), rows)
+    for name, ended in reasons.items():
+        for run_id, how, reason in ended[:20]:
+            print(f"{name}: {run_id} {how}: {reason}")

@@ -1,0 +1,80 @@
+"""`cs-scaling sweep`."""
+
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cs_scaling.cli.output import JsonFlag, note, print_json, print_warnings
+
+if TYPE_CHECKING:
+    from cs_scaling.study.sweeping import Swept
+
+OutOption = Annotated[Path, typer.Option(metavar="DIR", help="Where runs are stored; sweeps under it share them.")]
+SetOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="PATH=VALUE", help="Change one value of the grid file.")
+]
+
+
+def sweep(
+    grid: Annotated[Path, typer.Argument(help="The grid file.")],
+    out: OutOption = Path("runs"),
+    settings: SetOption = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and price the grid; write nothing.")] = False,
+    workers: Annotated[int | None, typer.Option(metavar="N", help="How many runs at once.")] = None,
+    executor: Annotated[str | None, typer.Option(metavar="local|slurm", help="Where to run.")] = None,
+    no_share: Annotated[bool, typer.Option("--no-share", help="Train every run from its first step.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train the runs of a grid that are missing, fit the law, and write a table and a report."""
+    from cs_scaling.study import sweeping
+    from cs_scaling.study.progress import live_display
+    from cs_scaling.sweep.grid import load_grid, parse_settings
+    from cs_scaling.sweep.store import Store
+
+    flags = sweeping.execution_settings(workers, executor, False if no_share else None)
+    loaded, store = load_grid(grid, parse_settings(settings or []) | flags), Store(out)
+    if dry_run:
+        from cs_scaling.cli.dry_run import show_price
+        from cs_scaling.study.pricing import price
+
+        show_price(price(loaded, store), str(store.root / loaded.file.name / "results.csv"), as_json)
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with live_display(True, lambda message: print_warnings([message])) as display:
+            swept = sweeping.sweep(loaded, store, display)
+    except KeyboardInterrupt:
+        note("Stopped. Run the same command to go on from here.")
+        raise typer.Exit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    _show(swept, as_json)
+    raise typer.Exit(1 if swept.launch.survey.counts["failed"] else 0)
+
+
+def _show(swept: "Swept", as_json: bool) -> None:
+    launched, counts = swept.launch, swept.launch.survey.counts
+    for (status, reason), rows in list(swept.runs.groupby(["status", "reason"]))[:20]:
+        others = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
+        note(f"{status}: {rows['run_id'].iloc[0]}{others}: {reason}")
+    summary = {
+        "runs": len(swept.runs),
+        "trained": launched.trained,
+        "cached": len(swept.runs) - launched.trained - counts["failed"],
+        "diverged": counts["diverged"],
+        "failed": counts["failed"],
+        "flops_requested": swept.runs["flops"].sum(),
+        "flops_spent": launched.flops_spent,
+        "results": swept.results,
+        "report": swept.report,
+        "warnings": [*swept.plan.warnings, *launched.warnings],
+    }
+    if as_json:
+        print_json(summary)
+        return
+    print("{runs} runs: {trained} trained, {cached} cached; {diverged} diverged, {failed} failed.".format(**summary))
+    if summary["flops_requested"]:
+        print("Spent {flops_spent:.3g} FLOPs for runs worth {flops_requested:.3g}.".format(**summary))
+    print(*swept.answer, f"Table:  {swept.results}", f"Report: {swept.report}", sep="\n")

@@ -1,0 +1,58 @@
+"""What is known about accelerators, from their makers' data sheets."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+Platform = Literal["cpu", "gpu", "tpu"]
+
+
+@dataclass(frozen=True)
+class Device:
+    platform: Platform
+    peak_flops: float
+    """Dense bfloat16 matrix products per second, without sparsity."""
+    memory_bytes: float
+    reported_as: str
+    """A pattern for the whole of the name that JAX gives it."""
+
+
+DEVICES = {
+    "A100-40GB": Device("gpu", 312e12, 40e9, r"NVIDIA A100-\w+-40GB"),
+    "A100": Device("gpu", 312e12, 80e9, r"NVIDIA A100(-SXM4-80GB| 80GB PCIe)"),
+    "H100": Device("gpu", 989e12, 80e9, r"NVIDIA H100 (80GB HBM3|SXM.*)"),
+    "H100-PCIe": Device("gpu", 756e12, 80e9, r"NVIDIA H100 PCIe"),
+    "H200": Device("gpu", 989e12, 141e9, r"NVIDIA H200"),
+    "B200": Device("gpu", 2250e12, 180e9, r"NVIDIA B200"),
+    "L4": Device("gpu", 121e12, 24e9, r"NVIDIA L4"),
+    "L40S": Device("gpu", 362e12, 48e9, r"NVIDIA L40S"),
+    "TPU-v4": Device("tpu", 275e12, 32e9, r"TPU v4"),
+    "TPU-v5e": Device("tpu", 197e12, 16e9, r"TPU v5( lite|e)"),
+    "TPU-v5p": Device("tpu", 459e12, 95e9, r"TPU v5p?"),
+    "TPU-v6e": Device("tpu", 918e12, 32e9, r"TPU v6( lite|e)"),
+}
+
+USABLE_MEMORY = 0.9
+"""The share of a GPU's memory that workers let JAX take."""
+
+
+def peak_flops(reported_name: str) -> float | None:
+    """The peak of the device that JAX reports under this name, or None: unknown hardware gets no figure."""
+    return next((d.peak_flops for d in DEVICES.values() if re.fullmatch(d.reported_as, reported_name)), None)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The devices that a sweep is planned for. On a CPU, each core is one."""
+
+    platform: Platform
+    name: str
+    count: int
+    memory_bytes: float
+    """Usable, on each device."""
+    peak_flops: float | None = None
+
+    @property
+    def expected_flops(self) -> float:
+        """A guess at what one device sustains, for sizing work and for a price before anything is measured."""
+        return 40e9 if self.platform == "cpu" else 0.35 * (self.peak_flops or 100e12)

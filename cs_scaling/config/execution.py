@@ -1,0 +1,112 @@
+"""How to run a sweep. Nothing here is part of a run's id."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import PositiveFloat, ValidationError, WrapValidator, field_validator, model_validator
+from pydantic_core.core_schema import ValidatorFunctionWrapHandler
+
+from cs_scaling.config.base import Config, Count, Text, Whole
+from cs_scaling.config.devices import DEVICES, Platform
+from cs_scaling.errors import did_you_mean
+
+
+def _one_error(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(value)
+    except ValidationError as error:
+        wanted = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise ValueError(f"{wanted}, or 'auto'") from None
+
+
+Auto = Literal["auto"]
+OR_AUTO = WrapValidator(_one_error)
+
+
+class Mesh(Config):
+    """How one run's devices divide its work."""
+
+    data: Count = 1
+    """Splits the batch."""
+    fsdp: Count = 1
+    """Splits the batch, the weights and the optimizer's state."""
+    tensor: Count = 1
+    """Splits heads and the MLP's width."""
+
+    @property
+    def size(self) -> int:
+        return self.data * self.fsdp * self.tensor
+
+    @property
+    def batch_shards(self) -> int:
+        return self.data * self.fsdp
+
+
+class Keep(Config):
+    """What stays on disk once nothing in the sweep needs it."""
+
+    weights: Literal["all", "largest", "none"] = "all"
+    """Final weights, for export and for new validation sets. `largest` keeps those of the costliest run."""
+    trunks: Literal["all", "last", "none"] = "all"
+    """Trunks' fork points, for budgets added later. `last` keeps each trunk's furthest."""
+
+
+class Execution(Config):
+    executor: Literal["local", "slurm"] = "local"
+    workers: Annotated[Whole | Auto, OR_AUTO] = "auto"
+    """How many run at once: by default one per core or accelerator. 0 runs in the calling process."""
+    share: bool = True
+    """Whether runs that differ only in length train their common steps once."""
+    platform: Platform | None = None
+    """By default, the best one present."""
+    device: Text | None = None
+    """Plan for this device, such as H100, instead of those present."""
+    devices_per_run: Annotated[Count | Auto, OR_AUTO] = "auto"
+    mesh: Mesh | None = None
+    processes: Count = 1
+    """How many processes on this machine share each run's devices."""
+    distributed: bool = False
+    """Whether this command is started on every host of a slice or cluster, to form one worker."""
+    micro_batch_size: Annotated[Count | Auto, OR_AUTO] = "auto"
+    """The most rows that a device takes at once. Gradients are accumulated, so the batch is unchanged."""
+    remat: Annotated[bool | Auto, OR_AUTO] = "auto"
+    """Whether to recompute each layer in the backward pass, to save memory."""
+    scan_layers: Annotated[bool | Auto, OR_AUTO] = "auto"
+    """Whether to compile one layer and loop over it."""
+    attention: Literal["auto", "plain", "cudnn", "splash"] = "auto"
+    pack: Annotated[Count | Auto, OR_AUTO] = "auto"
+    """The most runs of one shape that train together on one device."""
+    steps_per_call: Annotated[Count | Auto, OR_AUTO] = "auto"
+    checkpoint_seconds: Annotated[PositiveFloat | Auto, OR_AUTO] = "auto"
+    """Time between checkpoints: by default 100 times what one takes, from 10 seconds to 15 minutes."""
+    lease_seconds: PositiveFloat = 120.0
+    """How long a worker may be silent before another takes over its run."""
+    keep: Keep = Keep()
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, name: str | None) -> str | None:
+        spellings = {known.lower(): known for known in DEVICES}
+        if name is not None and name.lower() not in spellings:
+            raise ValueError(f"unknown device {name!r}. {did_you_mean(name.upper(), DEVICES)}")
+        return name and spellings[name.lower()]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.mesh and self.devices_per_run not in ("auto", self.mesh.size):
+            raise ValueError(f"the mesh has {self.mesh.size} devices, but devices_per_run is {self.devices_per_run}")
+        if self.device and self.platform not in (None, DEVICES[self.device].platform):
+            raise ValueError(f"a {self.device} is not a {self.platform}; remove platform")
+        if (self.devices or self.processes) % self.processes:
+            raise ValueError(f"{self.devices} devices do not divide among {self.processes} processes")
+        if self.distributed and (self.devices is None or self.processes > 1):
+            raise ValueError("with distributed, give devices_per_run or mesh for all hosts together, and no processes")
+        if self.workers == 0 and (self.distributed or self.processes > 1):
+            raise ValueError("workers: 0 runs in this one process; remove it to use several")
+        return self
+
+    @property
+    def devices(self) -> int | None:
+        """The devices of each run, unless they are chosen run by run."""
+        if self.mesh:
+            return self.mesh.size
+        return None if self.devices_per_run == "auto" else self.devices_per_run

@@ -1,0 +1,147 @@
+"""The transformer's config, with its parameter and FLOP counts. Field names are Hugging Face's where it has one."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import PositiveFloat, model_validator
+
+from cs_scaling.config.base import Config, Count, Whole
+from cs_scaling.config.kinds import Kinds
+
+
+class LogitCap(Config):
+    """Logits become `scale · sigmoid((x + shift) / width)`. The defaults are the modded-nanogpt speedrun's."""
+
+    scale: PositiveFloat = 23.0
+    shift: float = 5.0
+    width: PositiveFloat = 7.5
+
+
+class TransformerConfig(Config):
+    """A pre-norm decoder with RMSNorm, rotary positions and SwiGLU. The vocabulary comes from the data."""
+
+    kind: Literal["transformer"] = "transformer"
+    hidden_size: Count = 128
+    num_hidden_layers: Count = 4
+    head_dim: Count = 16
+    num_key_value_heads: Count | None = None
+    """Fewer than the heads gives grouped queries. By default, as many."""
+    intermediate_size: Count | None = None
+    """By default 8/3 of `hidden_size`, rounded up to a multiple of 8, or of 64 from width 256 on."""
+    qk_norm: bool = False
+    tie_word_embeddings: bool = False
+    rope_theta: PositiveFloat = 10_000.0
+    rms_norm_eps: PositiveFloat = 1e-6
+    initializer_range: PositiveFloat = 0.02
+    """The standard deviation of every matrix at first."""
+    attention_scale: PositiveFloat | None = None
+    """By default, one over the root of `head_dim`."""
+    long_window_layers: tuple[Whole, ...] | None = None
+    """The layers that take a stage's long window. By default every fourth, counting back from the last."""
+    logit_cap: LogitCap | None = None
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """What matrices are multiplied in. Weights are always float32."""
+    parameterization: Literal["standard", "mup", "completep"] = "standard"
+    base_hidden_size: Count | None = None
+    """The width at which `mup` and `completep` equal `standard`."""
+    base_num_hidden_layers: Count | None = None
+    """The depth at which `completep` equals `mup`."""
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim must be even for rotary positions, but is {self.head_dim}")
+        if self.hidden_size % self.head_dim:
+            below = self.hidden_size // self.head_dim * self.head_dim
+            near = " or ".join(str(size) for size in (below, below + self.head_dim) if size)
+            raise ValueError(f"hidden_size {self.hidden_size} is no multiple of head_dim {self.head_dim}; try {near}")
+        if self.heads % self.key_value_heads:
+            raise ValueError(f"num_key_value_heads {self.key_value_heads} must divide the {self.heads} heads")
+        return self
+
+    @model_validator(mode="after")
+    def _layers_exist(self) -> Self:
+        if max(self.long_window_layers or (0,)) >= self.num_hidden_layers:
+            raise ValueError(f"long_window_layers must lie between 0 and {self.num_hidden_layers - 1}")
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_base(self) -> Self:
+        if self.parameterization != "standard" and self.base_hidden_size is None:
+            raise ValueError(f"{self.parameterization} needs base_hidden_size, the width at which rates were tuned")
+        if self.parameterization == "completep" and self.base_num_hidden_layers is None:
+            raise ValueError("completep needs base_num_hidden_layers, the depth at which rates were tuned")
+        return self
+
+    @property
+    def heads(self) -> int:
+        return self.hidden_size // self.head_dim
+
+    @property
+    def key_value_heads(self) -> int:
+        return self.num_key_value_heads or self.heads
+
+    @property
+    def mlp_size(self) -> int:
+        multiple = 8 if self.hidden_size < 256 else 64
+        return self.intermediate_size or -(-8 * self.hidden_size // (3 * multiple)) * multiple
+
+    @property
+    def long_layers(self) -> tuple[int, ...]:
+        default = range(self.num_hidden_layers - 1, -1, -4)
+        return tuple(sorted(set(default if self.long_window_layers is None else self.long_window_layers)))
+
+    @property
+    def width_multiple(self) -> float:
+        """m of muP: the width over the base width, or 1 under `standard`."""
+        base = None if self.parameterization == "standard" else self.base_hidden_size
+        return self.hidden_size / (base or self.hidden_size)
+
+    @property
+    def depth_multiple(self) -> float:
+        """l of CompleteP: the depth over the base depth, or 1 under the others."""
+        base = self.base_num_hidden_layers if self.parameterization == "completep" else None
+        return self.num_hidden_layers / (base or self.num_hidden_layers)
+
+    @property
+    def _matrix_params(self) -> int:
+        attention = 2 * (self.heads + self.key_value_heads) * self.head_dim
+        return self.num_hidden_layers * self.hidden_size * (attention + 3 * self.mlp_size)
+
+    @property
+    def params_non_embedding(self) -> int:
+        """All weights but the look-up table and the head."""
+        norms_per_layer = 2 * self.hidden_size + (2 * self.head_dim if self.qk_norm else 0)
+        return self._matrix_params + self.num_hidden_layers * norms_per_layer + self.hidden_size
+
+    def params(self, vocab_size: int) -> int:
+        """The weights that multiply every token: the head is in, and the look-up table is out."""
+        return self.params_non_embedding + vocab_size * self.hidden_size
+
+    def flops_per_token(self, vocab_size: int, seq_len: int, windows: tuple[int, int] | None = None) -> float:
+        """Forward and backward: 6 per matrix weight, and 12 per unit of width for each key that a query sees."""
+        short, long = (_mean_keys(seq_len, window) for window in windows or (seq_len, seq_len))
+        n_long = len(self.long_layers)
+        keys = n_long * long + (self.num_hidden_layers - n_long) * short
+        return 6.0 * (self._matrix_params + vocab_size * self.hidden_size) + 12.0 * self.hidden_size * keys
+
+    def meaning(self) -> dict[str, object]:
+        meaning = super().meaning() | {
+            "num_key_value_heads": self.key_value_heads,
+            "intermediate_size": self.mlp_size,
+            "long_window_layers": self.long_layers,
+        }
+        if self.parameterization != "completep":
+            meaning["base_num_hidden_layers"] = None
+        if self.parameterization == "standard":
+            meaning["base_hidden_size"] = None
+        return meaning
+
+
+def _mean_keys(seq_len: int, window: int) -> float:
+    most = min(window + 1, seq_len)
+    return (most * (most + 1) / 2 + (seq_len - most) * most) / seq_len
+
+
+model_kinds = Kinds(TransformerConfig, default="transformer")
+model_kinds.register(TransformerConfig)
+ModelConfig = Annotated[TransformerConfig, model_kinds]

@@ -1,0 +1,145 @@
+"""Causal attention with grouped queries, windows and document masks, by three kernels that agree."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from cs_scaling.models.spans import Span
+
+BATCH_AXES = ("data", "fsdp")
+Kernel = Callable[[Array, Array, Array, Array | None, int | None, float], Array]
+
+
+def rotate(x_BTHK: Array, frequencies: tuple[float, ...]) -> Array:
+    """Rotary positions (Su et al. 2021), pairing each unit of a head's first half with one of its second."""
+    angles = np.outer(np.arange(x_BTHK.shape[1]), frequencies)[:, None, :]
+    cos, sin = jnp.asarray(np.cos(angles), jnp.float32), jnp.asarray(np.sin(angles), jnp.float32)
+    first, second = jnp.split(x_BTHK, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BTHK.dtype)
+
+
+def _same_document(documents_BT: Array) -> Array:
+    return documents_BT[:, None, :, None] == documents_BT[:, None, None, :]
+
+
+def plain(q: Array, k: Array, v: Array, documents_BT: Array | None, window: int | None, scale: float) -> Array:
+    """The formula as it stands, which runs anywhere."""
+    _, length, heads, _ = q.shape
+    distance = jnp.arange(length)[:, None] - jnp.arange(length)
+    visible = (distance >= 0) & (distance <= (length if window is None else window))
+    if documents_BT is not None:
+        visible &= _same_document(documents_BT)
+    k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
+    return _softmax_attention(*(x.swapaxes(1, 2) for x in (q * scale, k, v)), visible).swapaxes(1, 2)
+
+
+def _product(equation: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(equation, a, b, preferred_element_type=jnp.float32)
+
+
+def _forward(q_BHTK: Array, k: Array, v: Array, visible: Array) -> tuple[Array, tuple[Array, ...]]:
+    scores_BHTS = jnp.where(visible, _product("bhtk,bhsk->bhts", q_BHTK, k), -1e30)
+    weights_BHTS = jnp.exp(scores_BHTS - scores_BHTS.max(axis=-1, keepdims=True))
+    total = weights_BHTS.sum(axis=-1, keepdims=True)
+    weights_BHTS = weights_BHTS.astype(v.dtype)
+    mixed_BHTK = _product("bhts,bhsk->bhtk", weights_BHTS, v) / total
+    return mixed_BHTK.astype(v.dtype), (q_BHTK, k, v, weights_BHTS, total, mixed_BHTK)
+
+
+def _backward(kept: tuple[Array, ...], d_mixed: Array) -> tuple[Array | None, ...]:
+    """Written out so that only one pass is made over the T × T weights, and they are never transposed."""
+    q, k, v, weights_BHTS, total, mixed = kept
+    d_mixed /= total
+    centre = jnp.sum(d_mixed * mixed, axis=-1, keepdims=True)
+    d_mixed = d_mixed.astype(v.dtype)
+    d_scores = (weights_BHTS * (_product("bhtk,bhsk->bhts", d_mixed, v) - centre)).astype(v.dtype)
+    d_q = _product("bhts,bhsk->bhtk", d_scores, k)
+    d_k = q.swapaxes(2, 3) @ d_scores
+    d_v = d_mixed.swapaxes(2, 3) @ weights_BHTS
+    return d_q.astype(q.dtype), d_k.swapaxes(2, 3), d_v.swapaxes(2, 3), None
+
+
+@jax.custom_vjp
+def _softmax_attention(q_BHTK: Array, k: Array, v: Array, visible: Array) -> Array:
+    return _forward(q_BHTK, k, v, visible)[0]
+
+
+_softmax_attention.defvjp(_forward, _backward)
+
+
+def cudnn(q: Array, k: Array, v: Array, documents_BT: Array | None, window: int | None, scale: float) -> Array:
+    """NVIDIA's fused attention; it needs bfloat16."""
+    return jax.nn.dot_product_attention(
+        q,
+        k,
+        v,
+        mask=None if documents_BT is None else _same_document(documents_BT),
+        scale=scale,
+        is_causal=True,
+        local_window_size=None if window is None else (window, 0),
+        implementation="cudnn",
+    )
+
+
+def splash(
+    q: Array, k: Array, v: Array, documents_BT: Array | None, window: int | None, scale: float, interpret: bool = False
+) -> Array:
+    """The TPU's block-sparse attention; it needs a length that is a multiple of 128."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as pallas
+
+    _, length, heads, _ = q.shape
+    square, block = (length, length), math.gcd(length, 512)
+    mask = pallas.CausalMask(square) if window is None else pallas.LocalMask(square, (window, 0), offset=0)
+    blocks = pallas.BlockSizes(
+        block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
+    )
+    kernel = pallas.make_splash_mha_single_device(
+        pallas.MultiHeadMask([mask] * heads), block_sizes=blocks, interpret=interpret
+    )
+    segments = None if documents_BT is None else pallas.SegmentIds(documents_BT, documents_BT)
+    return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q * scale, k, v)), segments).swapaxes(1, 2)
+
+
+KERNELS: dict[str, Kernel] = {"plain": plain, "cudnn": cudnn, "splash": splash}
+
+
+def attend(kernel: str, q_BTHK: Array, k_BTGK: Array, v_BTGK: Array, documents_BT: Array | None, span: Span) -> Array:
+    """Rotate queries and keys, and attend within the span."""
+    window = span.window if span.window is not None and span.window < q_BTHK.shape[1] - 1 else None
+    run = partial(KERNELS[kernel], window=window, scale=span.scale)
+    if kernel != "plain" and jax.sharding.get_abstract_mesh().size > 1:
+        # The compiler cannot split a fused kernel, so each device runs it on its own rows and heads.
+        split = PartitionSpec(BATCH_AXES, None, "tensor", None)
+        specs = (split, split, split, PartitionSpec(BATCH_AXES))
+        run = jax.shard_map(run, in_specs=specs, out_specs=split, check_vma=False)  # type: ignore[assignment]
+    return run(rotate(q_BTHK, span.frequencies), rotate(k_BTGK, span.frequencies), v_BTGK, documents_BT)
+
+
+@cache
+def probe(kernel: str, shape_THGK: tuple[int, ...], dtype: str, window: int | None, documents: bool) -> str | None:
+    """Why a kernel cannot be used at this shape on this device, or None if its gradients match the plain one's."""
+    length, heads, groups, size = shape_THGK
+    random = np.random.default_rng(0)
+    q, k, v = (jnp.asarray(random.normal(size=(1, length, n, size)), dtype) for n in (heads, groups, groups))
+    documents_BT = jnp.arange(length)[None] * 3 // length if documents else None
+
+    def gradients(name: str) -> np.ndarray:
+        def energy(*qkv: Array) -> Array:
+            return jnp.square(KERNELS[name](qkv[0], qkv[1], qkv[2], documents_BT, window, size**-0.5)).sum()
+
+        parts = jax.jit(jax.grad(energy, (0, 1, 2)))(q, k, v)
+        return np.concatenate([np.asarray(part, np.float32).ravel() for part in parts])
+
+    try:
+        found = gradients(kernel)
+    except Exception as error:  # drivers and compilers raise all sorts
+        return (str(error).strip() or type(error).__name__).splitlines()[0]
+    expected = gradients("plain")
+    agrees = np.linalg.norm(found - expected) <= 0.05 * np.linalg.norm(expected)
+    return None if agrees else "its results differ from plain attention's"

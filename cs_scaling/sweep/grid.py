@@ -1,0 +1,165 @@
+"""A grid file, read and checked as far as that can be done without knowing its task."""
+
+import glob
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from cs_scaling.config.base import Text
+from cs_scaling.config.design import DesignConfig, RecordedForecast, Rule, Tuning
+from cs_scaling.config.execution import Execution
+from cs_scaling.errors import InputError
+from cs_scaling.files import read_text
+from cs_scaling.sweep.paths import assign, split
+from cs_scaling.sweep.problems import explain, refusal
+from cs_scaling.sweep.store import RESERVED_NAMES
+from cs_scaling.sweep.yaml_file import Document, Place, parse_yaml
+
+MAX_BYTES = 1_000_000
+M = TypeVar("M", bound=BaseModel)
+
+
+def _listed(values: object) -> object:
+    return list(values) if isinstance(values, list | tuple | range) else [values]
+
+
+Axes = dict[str, Annotated[list[Any], BeforeValidator(_listed), Field(min_length=1)]]
+
+
+class Variant(BaseModel):
+    """Dotted paths and their values, which move together."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True)
+    name: Text | None = None
+    grid: Axes = {}
+
+
+class GridFile(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True)
+
+    name: Text
+    """The folder of this sweep's results. By default, the file's stem."""
+    task: Text = "language_model"
+    """`language_model`, `climate`, `rollout`, or a runner of your own as `module:Class`."""
+    plugins: list[Text] = []
+    """Modules or `.py` files to import, which register your own optimizers and schedules."""
+    base: dict[str, Any] = {}
+    """One run."""
+    grid: Axes = {}
+    """Dotted paths and lists of values. Every combination is run."""
+    variants: dict[str, Annotated[list[Variant], Field(min_length=1)]] = {}
+    """A list of variants, or several named lists. They are crossed with each other and with the grid."""
+    design: DesignConfig | None = None
+    """A ladder or an IsoFLOP study, in place of listed shapes and lengths. It is crossed with all of the above."""
+    rules: dict[str, Rule] = {}
+    """Settings that follow size and length, by dotted path, or as `lr` and `warmup_steps`."""
+    tune: Tuning | None = None
+    """Axes that extend themselves."""
+    forecast: RecordedForecast | None = None
+    """Written by `forecast --write-grid`."""
+    execution: Execution = Execution()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_sections_are_absent(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in given.items() if key not in cls.model_fields or value not in (None, [])}
+
+    @field_validator("name")
+    @classmethod
+    def _names_a_folder(cls, name: str) -> str:
+        if name.lower() in RESERVED_NAMES or not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,99}", name):
+            raise ValueError(f"{name!r} cannot name this sweep's folder; give another, without slashes")
+        return name
+
+
+@dataclass(frozen=True)
+class Grid:
+    file: GridFile
+    source: str
+    folder: Path
+    """Where relative paths start."""
+    lines: dict[Place, int] = field(default_factory=dict)
+    pinned: dict[str, object] = field(default_factory=dict)
+    """Values from `--set`, which every run takes."""
+
+    def where(self, place: Place) -> str:
+        return _where(self.source, self.lines, place)
+
+
+def _where(source: str, lines: dict[Place, int], place: Place) -> str:
+    if place[:1] == ("--set",):
+        return "--set"
+    known = next((place[:n] for n in range(len(place), 0, -1) if place[:n] in lines), None)
+    return source if known is None else f"{source}:{lines[known]}" if lines[known] else "--set"
+
+
+def parse_settings(settings: Sequence[str]) -> dict[str, object]:
+    """`PATH=VALUE` texts, each value read as YAML."""
+    parsed = {}
+    for setting in settings:
+        path, equals, text = setting.partition("=")
+        if not equals or not path.strip():
+            raise InputError(f"--set {setting}: write it as PATH=VALUE, such as --set model.hidden_size=64")
+        parsed[path.strip()] = text if text.startswith("*") else parse_yaml(text, f"--set {path}").value
+    return parsed
+
+
+def load_grid(source: str | Path | Mapping[str, Any], settings: Mapping[str, object] | None = None) -> Grid:
+    """Read a grid file, or take its contents. A setting's path starts at a section, or inside `base`."""
+    if isinstance(source, Mapping):
+        label, folder, stem, document = "grid", Path.cwd(), "sweep", Document(_plain(source))
+    else:
+        path = Path(source).expanduser()
+        label, folder, stem = str(source), path.absolute().parent, path.stem
+        document = parse_yaml(read_text(path, MAX_BYTES), label)
+    if not isinstance(document.value, dict):
+        raise InputError(f"{label}: a grid file is a mapping with keys such as base, grid and variants.")
+    given, lines, pinned = {"name": stem} | document.value, document.lines, {}
+
+    for setting, value in (settings or {}).items():
+        section, _, rest = setting.partition(".")
+        value = _from_here(_plain(value), folder)
+        axes = given["grid"] if isinstance(given.get("grid"), dict) else {}
+        if setting in axes and isinstance(value, list):
+            section, rest = "grid", setting
+        if section not in GridFile.model_fields or (section == "base" and rest):
+            pinned[rest if section == "base" else setting] = value
+            continue
+        place = ("grid", rest) if section == "grid" and rest else split(setting)
+        given, lines = assign(given, place, value), lines | {place: 0}
+    if isinstance(given.get("variants"), list) and given["variants"]:
+        given["variants"] = {"": given["variants"]}
+        lines |= {("variants", "", *place[1:]): line for place, line in lines.items() if place[:1] == ("variants",)}
+    try:
+        return Grid(GridFile.model_validate(given, context={"folder": folder}), label, folder, lines, pinned)
+    except ValueError as error:
+        problems = explain(error, GridFile, given)
+        raise refusal(
+            [p.at(_where(label, lines, p.place)).replace("variants..", "variants.") for p in problems]
+        ) from None
+
+
+def _plain(value: Any) -> Any:
+    """Configs and arrays inside a grid that was made in Python, as a file would give them."""
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _from_here(value: object, folder: Path) -> object:
+    """A path typed on the command line that exists in the working folder, and not beside the grid, is that one."""
+
+    def found(root: Path) -> bool:
+        return any(glob.iglob(str(value), root_dir=root))  # noqa: PTH207 - it may be absolute
+
+    if isinstance(value, str) and re.search(r"[/.]", value) and found(Path.cwd()) and not found(folder):
+        return str(Path.cwd() / value)
+    return value

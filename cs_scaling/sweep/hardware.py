@@ -1,0 +1,81 @@
+"""What there is to run on, found without starting JAX in this process."""
+
+import importlib.metadata
+import importlib.util
+import json
+import math
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from cs_scaling.config.devices import DEVICES, USABLE_MEMORY, Hardware, peak_flops
+from cs_scaling.config.execution import Execution
+from cs_scaling.errors import InputError
+
+CLUSTER_DEVICES = 256
+"""The most devices that `auto` gives a run where their number cannot be seen from here."""
+
+
+def cores() -> list[int]:
+    """The cores that this process may use, and no more of them than its container's quota pays for."""
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return allowed[: math.ceil(int(quota) / int(period))]
+    return allowed
+
+
+def holds_accelerator() -> bool:
+    """Whether this process's own JAX already has the devices, so that no worker could get them."""
+    bridge = sys.modules.get("jax._src.xla_bridge")  # JAX has no public way to ask without starting a backend
+    return bool(bridge and bridge.backends_are_initialized() and sys.modules["jax"].default_backend() != "cpu")
+
+
+@cache
+def _accelerators() -> Hardware | None:
+    if holds_accelerator():
+        devices = sys.modules["jax"].devices()
+        name, memory = devices[0].device_kind, (devices[0].memory_stats() or {}).get("bytes_limit", 16e9)
+        return Hardware(devices[0].platform, name, len(devices), memory, peak_flops(name))
+    has_plugin = importlib.metadata.entry_points(group="jax_plugins") or importlib.util.find_spec("libtpu")
+    if not has_plugin or os.environ.get("JAX_PLATFORMS") == "cpu":
+        return None
+    settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_MEM_FRACTION": str(USABLE_MEMORY)}
+    command = [sys.executable, "-m", "cs_scaling.train.probe"]
+    probe = subprocess.run(command, capture_output=True, text=True, env=settings | os.environ, check=False)
+    if probe.returncode:
+        cause = (probe.stderr.strip().splitlines() or ["no message"])[-1]
+        raise InputError(f"JAX could not start its accelerator: {cause}\nTo use the CPU, set execution.platform: cpu.")
+    found = json.loads(probe.stdout.splitlines()[-1])
+    return None if found["platform"] == "cpu" else Hardware(**found, peak_flops=peak_flops(found["name"]))
+
+
+def find_hardware(execution: Execution, dry_run: bool) -> Hardware:
+    """The devices present or, for a dry run or a cluster, those that the grid names."""
+    elsewhere = execution.executor != "local" or execution.distributed
+    if execution.device and (dry_run or elsewhere):
+        device = DEVICES[execution.device]
+        count = execution.devices or CLUSTER_DEVICES
+        return Hardware(
+            device.platform, execution.device, count, USABLE_MEMORY * device.memory_bytes, device.peak_flops
+        )
+    wanted = DEVICES[execution.device].platform if execution.device else execution.platform
+    present = None if wanted == "cpu" or elsewhere else _accelerators()
+    if present and wanted in (None, present.platform):
+        if (execution.devices or 1) > present.count and not dry_run:
+            raise InputError(f"each run asks for {execution.devices} devices, and {present.count} are present.")
+        return present
+    if wanted in (None, "cpu"):
+        return Hardware("cpu", "CPU", len(cores()), psutil.virtual_memory().total / len(cores()))
+    if dry_run or elsewhere:
+        return Hardware(wanted, f"unnamed {wanted.upper()}", execution.devices or CLUSTER_DEVICES, 16e9)
+    extra = "cuda" if wanted == "gpu" else "tpu"
+    raise InputError(
+        f"the grid asks for a {wanted.upper()}, and JAX finds none here. Install the {extra!r} extra, "
+        "or price the grid with --dry-run."
+    )

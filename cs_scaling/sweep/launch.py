@@ -1,0 +1,118 @@
+"""Carries out a plan: runs what the store lacks, watches, and tidies up."""
+
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cs_scaling.sweep.folder import save_plan
+from cs_scaling.sweep.local import run_locally
+from cs_scaling.sweep.plan import Plan
+from cs_scaling.sweep.store import Store, Unit, discard
+from cs_scaling.sweep.survey import Standing, Survey, survey
+from cs_scaling.sweep.worker import Orders
+
+WATCH_SECONDS = 0.5
+Watcher = Callable[[Survey], None]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What one call did."""
+
+    survey: Survey
+    trained: int
+    """Runs that this call brought to an end, be it done or diverged."""
+    flops_spent: float
+    warnings: tuple[str, ...]
+
+
+def launch(plan: Plan, store: Store, watcher: Watcher | None = None) -> Launch:
+    """Finished and diverged runs are left alone, failed ones are tried again, and interrupted ones resume."""
+    store.create()
+    try:
+        save_plan(store, plan)
+    except OSError as error:
+        store.warnings.append(f"The plan could not be saved for `status`: {error.strerror}.")
+    before, call, trouble = survey(plan, store), uuid.uuid4().hex[:12], None
+    missing = tuple(standing.cell for standing in before.standings if standing.result is None)
+    trains = {cell.key for cell in missing if not store.run(cell.facts.run_id).weights()}
+    if missing:
+        for cell in missing:
+            store.run(cell.facts.run_id).forgive()
+        targets = tuple(index for index, standing in enumerate(before.standings) if standing.result is None)
+        import_path = tuple(str(Path(entry).absolute()) for entry in sys.path)
+        with _watching(plan, store, before, watcher):
+            trouble = _executor(plan)(Orders(store.root, call, plan, targets, import_path), store)
+
+    after = survey(plan, store, before)
+    standings = tuple(_given_up(store, s, trouble) if s.open else s for s in after.standings)
+    _tidy(plan, store, standings)
+    attempts = [attempt for unit in _units(replace(plan, cells=missing), store) for attempt in unit.attempts()]
+    diaries = [attempt.diary() for attempt in attempts if attempt.holder and attempt.holder.call == call]
+    return Launch(
+        replace(after, standings=standings),
+        sum(s.result is not None and s.result.call == call and s.cell.key in trains for s in standings),
+        sum(diary.flops for diary in diaries),
+        tuple(dict.fromkeys([*store.warnings, *(warning for diary in diaries for warning in diary.warnings)])),
+    )
+
+
+def _executor(plan: Plan) -> Callable[[Orders, Store], str | None]:
+    return run_locally
+
+
+@contextmanager
+def _watching(plan: Plan, store: Store, latest: Survey, watcher: Watcher | None) -> Iterator[None]:
+    ended = threading.Event()
+
+    def watch(latest: Survey) -> None:
+        pause = 0.0
+        while watcher and not ended.wait(pause):
+            began = time.thread_time()
+            with suppress(OSError):  # workers are renaming and removing as we look
+                watcher(latest := survey(plan, Store(store.root), latest))
+            pause = max(WATCH_SECONDS, 100 * (time.thread_time() - began))  # at most 1% of a core
+
+    thread = threading.Thread(target=watch, args=(latest,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _given_up(store: Store, standing: Standing, trouble: str | None) -> Standing:
+    reason = trouble or "Its worker ended without a result."
+    with suppress(OSError):
+        store.run(standing.cell.facts.run_id).fail(reason)
+    return Standing(standing.cell, "failed", reason=reason)
+
+
+def _units(plan: Plan, store: Store) -> set[Unit]:
+    trunks = {cell.facts.trunk_id for cell in plan.cells if cell.facts.fork_step and cell.facts.trunk_id}
+    return {store.run(cell.facts.run_id) for cell in plan.cells} | set(map(store.trunk, trunks))
+
+
+def _tidy(plan: Plan, store: Store, standings: tuple[Standing, ...]) -> None:
+    """Remove the snapshots that nothing needs, and apply the keep policy to this plan's runs and trunks."""
+    keep, ended = plan.execution.keep, [s.cell.facts for s in standings if s.result]
+    largest = max((s.cell.facts.flops for s in standings if s.status == "done"), default=0)
+    for facts in ended:
+        run = store.run(facts.run_id)
+        run.sweep_up()
+        if keep.weights == "none" or (keep.weights == "largest" and facts.flops < largest):
+            run.drop_weights()
+    needed = {standing.cell.facts.trunk_id for standing in standings if not standing.result}
+    for trunk_id in {facts.trunk_id for facts in ended if facts.trunk_id and facts.fork_step} - needed:
+        trunk = store.trunk(trunk_id)
+        if forks := trunk.forks():
+            trunk.sweep_up(up_to=max(forks))
+        if not trunk.live_attempt():
+            for fork in list(forks.values())[: {"all": 0, "last": -1, "none": None}[keep.trunks]]:
+                discard(fork)

@@ -1,0 +1,71 @@
+"""Keeps a worker's claims alive, and writes down what its jobs report."""
+
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from cs_scaling.runner import Job, Monitor, Progress
+from cs_scaling.sweep.agenda import Claim
+from cs_scaling.sweep.leases import Diary
+from cs_scaling.sweep.store import discard
+
+WRITE_SECONDS = 1.0
+
+
+class ClaimMonitor(Monitor):
+    """A context in which the claims are held; they are released on leaving it."""
+
+    def __init__(self, claims: Sequence[Claim], lease_seconds: float, stop: threading.Event) -> None:
+        self._claims = {claim.job.folder: claim for claim in claims}
+        self._diaries = {c.job.folder: Diary(step=c.job.snapshots[0][0] if c.job.snapshots else 0) for c in claims}
+        self._written = dict.fromkeys(self._claims, 0.0)
+        self._stop, self._left = stop, threading.Event()
+        self._heart = threading.Thread(target=self._beat, args=(lease_seconds / 5,), daemon=True)
+
+    def __enter__(self) -> Self:
+        self._heart.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._left.set()
+        self.flush()
+        for claim in self._claims.values():
+            claim.attempt.release()
+
+    def _beat(self, seconds: float) -> None:
+        while not self._left.wait(seconds):
+            for claim in self._claims.values():
+                claim.attempt.beat()
+
+    def flush(self) -> None:
+        for folder, claim in self._claims.items():
+            claim.attempt.write(self._diaries[folder])
+
+    def should_stop(self) -> bool:
+        return self._stop.is_set() or all(claim.attempt.superseded for claim in self._claims.values())
+
+    def advanced(self, job: Job, progress: Progress) -> None:
+        diary = self._diaries[job.folder]
+        diary.step, diary.metrics = progress.step, dict(progress.metrics)
+        diary.flops += progress.flops
+        diary.seconds += progress.seconds
+        if time.monotonic() - self._written[job.folder] >= WRITE_SECONDS:
+            self._written[job.folder] = time.monotonic()
+            self._claims[job.folder].attempt.write(diary)
+
+    def saved(self, job: Job, step: int, snapshot: Path) -> None:
+        claim = self._claims[job.folder]
+        claim.need.unit.keep_snapshot(claim.attempt, step, snapshot)
+
+    def unreadable(self, job: Job, snapshot: Path, reason: str) -> None:
+        if snapshot.exists():  # otherwise it was only cleared away
+            self.warn(job, f"The checkpoint {snapshot} was damaged ({reason}), so its steps were trained again.")
+            discard(snapshot)
+
+    def warn(self, job: Job, message: str) -> None:
+        diary = self._diaries[job.folder]
+        if message not in diary.warnings:
+            diary.warnings.append(message)
+            self._claims[job.folder].attempt.write(diary)

@@ -1,0 +1,45 @@
+"""Dotted paths into nested mappings."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cs_scaling.config.kinds import Kinds
+from cs_scaling.sweep.yaml_file import Place
+
+
+def split(path: str) -> Place:
+    return tuple(int(part) if part.isdecimal() else part for part in path.split("."))
+
+
+def dotted(place: Place) -> str:
+    return ".".join(map(str, place))
+
+
+def assign(tree: Any, place: Place, value: object) -> Any:
+    """A copy of `tree` with a value at `place`. A mapping is merged into one of its kind, and replaces another."""
+    if not place:
+        if not (isinstance(value, dict) and isinstance(tree, dict) and _same_kind(tree, value)):
+            return value
+        for key, item in value.items():
+            tree = assign(tree, (key,), item)
+        return tree
+    key, rest = place[0], place[1:]
+    if isinstance(tree, list) and isinstance(key, int) and key < len(tree):
+        return [assign(item, rest, value) if index == key else item for index, item in enumerate(tree)]
+    tree = tree if isinstance(tree, dict) else {}
+    return tree | {str(key): assign(tree.get(str(key)), rest, value)}
+
+
+def _same_kind(old: Mapping[str, object], new: Mapping[str, object]) -> bool:
+    if "kind" not in new or "kind" in old:
+        return new.get("kind", old.get("kind")) == old.get("kind")
+    return any(family.default == new["kind"] for family in Kinds.families)
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no mapping, under its dotted path."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

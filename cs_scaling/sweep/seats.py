@@ -1,0 +1,78 @@
+"""Which cores and devices each local worker gets."""
+
+import os
+from dataclasses import dataclass, field
+
+import psutil
+
+from cs_scaling.config.devices import USABLE_MEMORY
+from cs_scaling.sweep.hardware import cores
+from cs_scaling.sweep.plan import Plan
+from cs_scaling.sweep.store import Store
+
+WORKER_BYTES = 0.8e9
+"""What a worker holds before it has a model."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One process's share of the machine."""
+
+    cores: tuple[int, ...] = ()
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def worker_environment(plan: Plan, store: Store, local_devices: int) -> dict[str, str]:
+    """What JAX is told, where the user's environment says nothing."""
+    defaults = {
+        "JAX_COMPILATION_CACHE_DIR": str(store.compiled),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": str(USABLE_MEMORY),
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    settings = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    if plan.hardware.platform == "cpu":
+        settings |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(local_devices)}
+    return settings
+
+
+def seating(plan: Plan, store: Store, devices: int) -> list[list[Seat]]:
+    """The workers for runs of this many devices, each a list of its processes.
+
+    The number depends on the whole plan and not on what is left of it, so a resumed sweep has the same threads as an
+    unbroken one, and gives the same bits.
+    """
+    execution, hardware = plan.execution, plan.hardware
+    if execution.distributed:
+        per_host = int(os.environ.get("JAX_NUM_PROCESSES", 1))
+        return [[Seat(environment=worker_environment(plan, store, max(1, devices // per_host)))]]
+    runs = [cell.facts for cell in plan.cells if cell.facts.devices == devices]
+    most = max(1, hardware.count // devices)
+    if hardware.platform == "cpu":
+        each = WORKER_BYTES * execution.processes + devices * max(facts.memory_bytes for facts in runs)
+        fitting = max(1, min(most, int(psutil.virtual_memory().total / each)))
+        workers = fitting if execution.workers == "auto" else execution.workers
+    else:
+        most = 1 if hardware.platform == "tpu" and devices > 1 else most  # a TPU host splits simply only by chip
+        workers = most if execution.workers == "auto" else min(most, execution.workers)
+    count, per_process = min(workers, len(runs)) * execution.processes, devices // execution.processes
+    shared = worker_environment(plan, store, per_process)
+    seats = [_seat(plan, index, count, per_process, shared) for index in range(count)]
+    return [seats[start : start + execution.processes] for start in range(0, count, execution.processes)]
+
+
+def _seat(plan: Plan, index: int, count: int, devices: int, environment: dict[str, str]) -> Seat:
+    if plan.hardware.platform == "gpu":
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(plan.hardware.count)))).split(",")
+        return Seat((), environment | {"CUDA_VISIBLE_DEVICES": ",".join(visible[index * devices :][:devices])})
+    if plan.hardware.platform == "tpu":
+        one_chip = {
+            "TPU_VISIBLE_CHIPS": str(index),
+            "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+            "TPU_PROCESS_BOUNDS": "1,1,1",
+        }
+        return Seat((), environment | (one_chip if devices == 1 else {}))
+    available = cores()
+    each = max(1, len(available) // count)
+    own = tuple(available[(index * each + offset) % len(available)] for offset in range(each))
+    return Seat(own, environment | {"NPROC": str(each)})  # XLA reads it where a process cannot be pinned

@@ -1,0 +1,144 @@
+"""The language task: rows of tokens in, cross-entropy out."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cs_scaling.config.models import TransformerConfig
+from cs_scaling.config.training import TrainingConfig
+from cs_scaling.data import Corpus, Rows
+from cs_scaling.models.attention import probe
+from cs_scaling.models.flat import FlatModule, Params
+from cs_scaling.models.transformer import Kernels, Transformer, logits
+from cs_scaling.runner import Columns
+from cs_scaling.tasks.base import Options, Phase, Task
+from cs_scaling.tasks.language.losses import future_targets, prefix_table, weighted_cross_entropy
+from cs_scaling.tasks.language.outline import LOGITS_PER_ROW, Shape, phases
+
+HostArrays = dict[str, np.ndarray]
+
+
+@lru_cache(maxsize=8)
+def flat_transformer(config: TransformerConfig, vocab_size: int, will_untie: bool = False) -> FlatModule[Transformer]:
+    return FlatModule(lambda rngs: Transformer(config, vocab_size, will_untie=will_untie, rngs=rngs))
+
+
+class LanguageTask(Task):
+    def __init__(self, config: TrainingConfig, corpus: Corpus, options: Options) -> None:
+        self.config, self.corpus, self.vocab_size = config, corpus, corpus.facts.vocab_size
+        self.phases = phases(config, self.vocab_size)
+        self.untie_step = config.stages.untie_step if config.stages else None
+        self.model = flat_transformer(config.model, self.vocab_size, self.untie_step is not None)
+        self.kernels = Kernels(self._working_kernel(options.attention), options.scan, options.remat)
+
+    def _working_kernel(self, wanted: str) -> str:
+        model = self.config.model
+        shapes = [cast(Shape, phase.shape) for phase in self.phases] + [self._final_shape]
+        uses = {(shape.seq_len, span.window) for shape in shapes for span in shape.spans}
+        for seq_len, window in uses if wanted != "plain" else ():
+            sizes = (seq_len, model.heads, model.key_value_heads, model.head_dim)
+            if reason := probe(wanted, sizes, model.dtype, window, self.config.mask_documents):
+                self.warnings = (f"{wanted} attention cannot be used here, so plain attention is: {reason}",)
+                return "plain"
+        return wanted
+
+    @cached_property
+    def _final_shape(self) -> Shape:
+        """Validation sees what the last step saw, but for the table's wider final window, which has no YaRN update."""
+        shape, stages = cast(Shape, self.phases[-1].shape), self.config.stages
+        if stages is None or stages.final_long_window is None:
+            return shape
+        short, long = shape.spans
+        return replace(shape, spans=(short, replace(long, window=stages.final_long_window * stages.window_unit)))
+
+    def init(self, key: Array) -> Params:
+        return self.model.init(key)
+
+    def batches(self, phase: Phase, steps: np.ndarray, rows: np.ndarray) -> HostArrays:
+        # Every stage cuts its rows from windows of the longest length, so no stage repeats another's data.
+        seq_len, longest = cast(Shape, phase.shape).seq_len, self.config.row_tokens
+        earlier = sum(self._windows(other) for other in self.phases if other.start < phase.start)
+        numbers = (steps[:, None] - phase.start) * phase.rows + np.minimum(rows, phase.rows - 1)
+        windows, parts = np.divmod(numbers.ravel(), longest // seq_len)
+        read = self.corpus.train_rows(self.config.seed, earlier + windows, longest, self.config.mask_documents)
+        batch = _arrays(read)
+        if seq_len < longest:
+            columns = parts[:, None] * seq_len + np.arange(seq_len + 1)
+            batch = {name: np.take_along_axis(array, columns, axis=1) for name, array in batch.items()}
+        lengths = np.clip(int(phase.step_tokens) - rows * seq_len, 0, seq_len).astype(np.int32)
+        batch = {name: array.reshape(*numbers.shape, -1) for name, array in batch.items()}
+        return batch | {"lengths": np.broadcast_to(lengths, numbers.shape)}
+
+    def _windows(self, phase: Phase) -> int:
+        rows_per_window = self.config.row_tokens // cast(Shape, phase.shape).seq_len
+        return -(-(phase.stop - phase.start) * phase.rows // rows_per_window)
+
+    def values(self, steps: np.ndarray) -> HostArrays:
+        stages = self.config.stages
+        if stages is None:
+            return {}
+        points = [stages.at(int(step)) for step in steps]
+        depth = max(len(stages.at(phase.start).mtp_weights) for phase in self.phases)
+        values = {"future": np.array([[*p.mtp_weights, *[0] * (depth - len(p.mtp_weights))] for p in points])}
+        if any(any(stage.prefix_weights) for stage in stages.stages):
+            values["prefix"] = np.array([point.prefix_weight for point in points])
+        if self.untie_step is not None:
+            values["tied"] = steps <= self.untie_step
+        return values
+
+    def loss(self, params: Params, batch: Params, values: Params, phase: Phase) -> tuple[Array, Array]:
+        next_BT = batch["tokens"][:, 1:]
+        live_BT = jnp.arange(next_BT.shape[1]) < batch["lengths"][:, None]
+        targets, weights = future_targets(next_BT, batch["lengths"], values.get("future", jnp.ones(1)))
+        if "prefix" in values:
+            prefix_BT = jnp.asarray(prefix_table(self.corpus.token_bytes() or []))[next_BT]
+            targets = jnp.dstack([targets, prefix_BT])
+            weights = jnp.dstack([weights, values["prefix"] * (live_BT & (prefix_BT >= 0))])
+        total, each_BT = self._forward(params, batch, cast(Shape, phase.shape), values.get("tied"), targets, weights)
+        return total / phase.step_tokens, jnp.sum(each_BT * live_BT) / phase.step_tokens
+
+    def predict(self, params: Params, batch: Params) -> Params:
+        never_untied = self.untie_step is not None and self.untie_step + 1 >= self.config.total_optimizer_steps
+        targets = batch["tokens"][:, 1:, None]
+        tied = jnp.ones(()) if never_untied else None
+        return {"loss": self._forward(params, batch, self._final_shape, tied, targets, jnp.ones(targets.shape))[1]}
+
+    def _forward(
+        self, params: Params, batch: Params, shape: Shape, tied: Array | None, targets: Array, weights: Array
+    ) -> tuple[Array, Array]:
+        model = self.model.bind(params)
+        documents_BT = batch["documents"][:, :-1] if "documents" in batch else None
+        features = model.features(model.embed(batch["tokens"][:, :-1], tied), documents_BT, shape.spans, self.kernels)
+        pieces = min(math.ceil(shape.seq_len * self.vocab_size / LOGITS_PER_ROW), shape.seq_len)
+        to_logits = partial(logits, self.config.model, self.vocab_size)
+        return weighted_cross_entropy(to_logits, pieces, features, params["head"], targets, weights)
+
+    def score(self, predict: Callable[[HostArrays], HostArrays], outputs: Path | None) -> Columns:
+        config, spellings = self.config, self.corpus.token_bytes()
+        sets = self.corpus.validation_rows(config.eval_tokens, self._final_shape.seq_len, config.mask_documents)
+        scores: Columns = {}
+        for name, rows in sets.items():
+            nats = predict(_arrays(rows))["loss"].ravel()[: config.eval_tokens].astype(np.float64)
+            found = {"loss": nats.mean()}
+            if spellings is not None:
+                n_bytes = np.fromiter(map(len, spellings), int)[rows.tokens[:, 1:].ravel()[: len(nats)]]
+                found["bits_per_byte"] = nats[n_bytes > 0].sum() / n_bytes.sum() / math.log(2)
+            for column, value in found.items():
+                scores.setdefault(column, float(value))  # the first set gives the headline
+                if len(sets) > 1:
+                    scores[f"{column}.{name}"] = float(value)
+        return scores
+
+    def columns(self) -> Columns:
+        return {"attention": self.kernels.attention}
+
+
+def _arrays(rows: Rows) -> HostArrays:
+    return {"tokens": rows.tokens} | ({} if rows.segments is None else {"documents": rows.segments})

@@ -1,0 +1,97 @@
+"""Checkpoints. This is the only module that knows Orbax, whose API is still marked experimental.
+
+A checkpoint is a folder: `arrays/` is Orbax's, `losses.npy` holds every step's loss so far, and `checkpoint.json`
+holds the format version and each array's shape and checksum. It opens on any mesh.
+"""
+
+import json
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from orbax.checkpoint import v1 as ocp
+
+from cs_scaling.errors import InputError
+from cs_scaling.files import write_atomically
+from cs_scaling.train.team import gather
+
+FORMAT = 1
+T = TypeVar("T")
+
+
+class DamagedCheckpointError(Exception):
+    pass
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator=".").replace("/", "."): leaf for path, leaf in leaves}
+
+
+def _checksums(arrays: dict[str, jax.Array]) -> dict[str, int]:
+    """Sums of bit patterns, which are the same however an array is sharded. Orbax does not notice changed bytes."""
+
+    def of_own_shards(array: jax.Array) -> int:
+        own = (np.asarray(shard.data).ravel() for shard in array.addressable_shards if shard.replica_id == 0)
+        return sum(int(part.view(f"u{part.itemsize}").sum(dtype=np.uint32)) for part in own) % 2**32
+
+    sums = gather(np.array([of_own_shards(array) for array in arrays.values()], np.uint32))
+    return dict(zip(arrays, sums.sum(axis=0, dtype=np.uint32).tolist(), strict=True))
+
+
+def start_saving(folder: Path, tree: Any, losses: np.ndarray) -> Callable[[], None]:
+    """Copy the arrays off their devices and begin to write them. The function returned waits for the end."""
+    arrays, losses = _named(tree), losses.copy()
+    record = {
+        "format": FORMAT,
+        "losses": zlib.crc32(losses.tobytes()),
+        "checksums": _checksums(arrays),
+        "shapes": {name: array.shape for name, array in arrays.items()},
+    }
+    writing = ocp.save_async(folder.absolute() / "arrays", arrays)
+
+    def finish() -> None:
+        writing.result()
+        if jax.process_index() == 0:
+            np.save(folder / "losses.npy", losses)
+            write_atomically(folder / "checkpoint.json", json.dumps(record))
+
+    return finish
+
+
+def save(folder: Path, tree: Any, losses: np.ndarray) -> None:
+    start_saving(folder, tree, losses)()
+
+
+def load(folder: Path, template: T) -> tuple[T, np.ndarray]:
+    """The arrays, sharded as the template's are, and the losses."""
+    wanted = _named(template)
+    try:
+        record = json.loads((folder / "checkpoint.json").read_text())
+        if record["format"] > FORMAT:
+            raise InputError(f"{folder} was written by a newer cs_scaling; upgrade to open it.")
+        losses = np.load(folder / "losses.npy", allow_pickle=False)
+        loaded = ocp.load(folder.absolute() / "arrays", wanted)
+        arrays = {name: loaded[name] for name in wanted}
+        whole = _checksums(arrays) == record["checksums"] and zlib.crc32(losses.tobytes()) == record["losses"]
+    except (InputError, MemoryError, jax.errors.JaxRuntimeError):
+        raise  # no fault of the files
+    except Exception as error:  # Orbax and TensorStore raise many kinds
+        raise DamagedCheckpointError(f"{type(error).__name__}: {error}".splitlines()[0][:200]) from error
+    if not whole:
+        raise DamagedCheckpointError("its contents do not match their checksums")
+    return jax.tree.unflatten(jax.tree.structure(template), arrays.values()), losses
+
+
+def load_weights(folder: Path) -> dict[str, np.ndarray]:
+    """A finished run's weights on the host, keyed by path, whatever mesh wrote them."""
+    shapes = json.loads((folder / "checkpoint.json").read_text())["shapes"]
+    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    template = {
+        name.replace(".", "/"): jax.ShapeDtypeStruct(tuple(shape), np.float32, sharding=here)
+        for name, shape in shapes.items()
+    }
+    return jax.device_get(load(folder, template)[0])

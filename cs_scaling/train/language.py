@@ -1,0 +1,70 @@
+"""The runner of `task: language_model`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cs_scaling.config.data import DataSource
+from cs_scaling.config.training import TrainingConfig
+from cs_scaling.data import Corpus, CorpusFacts, open_corpus, peek_corpus
+from cs_scaling.runner import Setting
+from cs_scaling.tasks.base import Options, Outline, Task
+from cs_scaling.tasks.language.outline import outline
+from cs_scaling.train.runner import TrainingRunner
+
+
+class LanguageRunner(TrainingRunner[TrainingConfig]):
+    config_type = TrainingConfig
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._corpora: dict[DataSource, Corpus] = {}
+        self._facts: dict[tuple[object, ...], CorpusFacts] = {}
+
+    def corpus(self, data: DataSource) -> Corpus:
+        if data not in self._corpora:
+            self._corpora[data] = open_corpus(data, self.setting.cache, self.setting.progress)
+        return self._corpora[data]
+
+    def outline(self, config: TrainingConfig) -> Outline:
+        prefixes = config.stages is not None and any(any(stage.prefix_weights) for stage in config.stages.stages)
+        key = (config.data, config.row_tokens, config.mask_documents, prefixes)
+        if key not in self._facts:
+            self._facts[key] = self._checked_facts(config, prefixes)
+        return outline(config, self._facts[key], fused_attention=self._kernel(config) != "plain")
+
+    def _checked_facts(self, config: TrainingConfig, prefixes: bool) -> CorpusFacts:
+        if self.setting.dry_run:
+            facts = peek_corpus(config.data, self.setting.cache)
+        else:
+            corpus = self.corpus(config.data)
+            corpus.check(config.row_tokens, config.mask_documents)
+            if prefixes and corpus.token_bytes() is None:
+                raise ValueError("prefix_weights need to know each token's bytes; give the data a tokenizer")
+            facts = corpus.facts
+        if prefixes and facts.vocab_size == 256:
+            idle = "prefix_weights do nothing with a byte vocabulary, where no token is a prefix of another."
+            return replace(facts, warnings=(*facts.warnings, idle))
+        return facts
+
+    def _kernel(self, config: TrainingConfig) -> str:
+        if self.setting.execution.attention != "auto":
+            return self.setting.execution.attention
+        if self.setting.hardware.platform == "gpu" and config.model.dtype == "bfloat16":
+            return "cudnn"
+        return "splash" if self.setting.hardware.platform == "tpu" else "plain"
+
+    def task(self, config: TrainingConfig, options: Options) -> Task:
+        from cs_scaling.tasks.language.task import LanguageTask
+
+        return LanguageTask(config, self.corpus(config.data), replace(options, attention=self._kernel(config)))
+
+    def review(self, configs: Sequence[TrainingConfig]) -> list[str]:
+        warnings = []
+        if len({config.model.hidden_size for config in configs if config.optimizer.uses_eps_root}) > 1:
+            warnings.append(
+                "AdamW's eps_root is on in a sweep over sizes. It shrinks wider models' updates more, which bends "
+                "the law; set eps_root: 0."
+            )
+        if self.setting.hardware.platform != "cpu" and any(config.model.dtype == "float32" for config in configs):
+            warnings.append("Some runs compute in float32, which is slow on an accelerator; set model.dtype: bfloat16.")
+        return warnings

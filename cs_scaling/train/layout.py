@@ -1,0 +1,132 @@
+"""How a run is laid out on devices: their number and mesh, micro-batches, packing. Arithmetic only, without JAX."""
+
+import math
+from dataclasses import dataclass
+
+from cs_scaling.config.devices import Hardware
+from cs_scaling.config.execution import Execution, Mesh
+from cs_scaling.tasks.base import Outline, Phase
+
+STATE_BYTES = 22
+"""Per weight: itself, two moments, a gradient and its running sum in float32, and a bfloat16 copy."""
+HEADROOM = 0.75
+"""The share of a device's memory that estimates may fill."""
+CPU_CACHE_BYTES = 3e6
+TARGET_RUN_SECONDS = 3600
+TARGET_CALL_SECONDS = 0.5
+MAX_STEPS_PER_CALL = 256
+FULL_DEVICE_BYTES = 24e9
+"""Activations per step from which an accelerator is taken to be busy; smaller runs are packed up to it."""
+MAX_PACK = 32
+SCAN_FROM_LAYERS = 9
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The shape of one compiled call's input: `steps` steps, each of `passes` micro-batches of `rows` rows."""
+
+    steps: int
+    passes: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    mesh: Mesh
+    feeds: tuple[Feed, ...]
+    """One for each phase."""
+    remat: bool
+    scan: bool
+    pack: int
+    memory_bytes: float
+
+
+def choose_layout(outline: Outline, execution: Execution, hardware: Hardware, devices: int | None = None) -> Layout:
+    """Settle everything that `execution` leaves at auto. The batch is never changed."""
+    devices = devices or execution.devices or _choose_devices(outline, execution, hardware)
+    mesh = execution.mesh or _choose_mesh(outline, hardware, devices)
+    _check_divides(outline, mesh)
+    state = STATE_BYTES * outline.weights / (mesh.fsdp * mesh.tensor)
+    widest = max(phase.row_bytes for phase in outline.phases) / mesh.tensor
+    remat = state + widest > HEADROOM * hardware.memory_bytes if execution.remat == "auto" else execution.remat
+    kept = (_remat_share(outline) if remat else 1.0) / mesh.tensor
+    pack = _choose_pack(outline, execution, hardware) if devices == 1 else 1
+
+    room = HEADROOM * hardware.memory_bytes / pack - state
+    if hardware.platform == "cpu":  # small enough for the cache, yet large enough to repay adding up gradients
+        room = min(room, max(CPU_CACHE_BYTES, 24 * outline.weights))
+    feeds, activations = [], 0.0
+    for phase in outline.phases:
+        fits = max(1, int(room / (kept * phase.row_bytes)))
+        most = fits if execution.micro_batch_size == "auto" else execution.micro_batch_size
+        passes, rows = _split(math.ceil(phase.rows / mesh.batch_shards), most)
+        feeds.append(
+            Feed(_steps_per_call(phase, execution, hardware, pack / devices), passes, rows * mesh.batch_shards)
+        )
+        activations = max(activations, rows * kept * phase.row_bytes)
+    scan = outline.layers >= SCAN_FROM_LAYERS if execution.scan_layers == "auto" else execution.scan_layers
+    return Layout(mesh, tuple(feeds), remat, scan, pack, pack * (state + activations))
+
+
+def _remat_share(outline: Outline) -> float:
+    """Under recomputation one layer's activations are kept, and every layer's input."""
+    return min(1.0, 1 / outline.layers + 0.06)
+
+
+def _choose_devices(outline: Outline, execution: Execution, hardware: Hardware) -> int:
+    """Double the devices while the run does not fit them, or would take long, and its batch still divides."""
+    devices = execution.processes
+    row = _remat_share(outline) * max(phase.row_bytes for phase in outline.phases)
+    while hardware.platform != "cpu" and 2 * devices <= hardware.count:
+        cramped = STATE_BYTES * outline.weights / devices + row > HEADROOM * hardware.memory_bytes
+        slow = outline.flops / (devices * hardware.expected_flops) > TARGET_RUN_SECONDS
+        divides = all(
+            phase.rows >= 2 * devices and (outline.pads_rows or phase.rows % (2 * devices) == 0)
+            for phase in outline.phases
+        )
+        if not (divides and (cramped or slow)):
+            break
+        devices *= 2
+    return devices
+
+
+def _choose_mesh(outline: Outline, hardware: Hardware, devices: int) -> Mesh:
+    """Copy a small model to every device, and split a large one."""
+    small = STATE_BYTES * outline.weights < 0.1 * hardware.memory_bytes
+    return Mesh(data=devices) if small else Mesh(fsdp=devices)
+
+
+def _choose_pack(outline: Outline, execution: Execution, hardware: Hardware) -> int:
+    if execution.pack != "auto":
+        return execution.pack
+    if hardware.platform == "cpu":
+        return 1
+    one = STATE_BYTES * outline.weights + max(phase.rows * phase.row_bytes for phase in outline.phases)
+    return max(1, min(MAX_PACK, int(min(FULL_DEVICE_BYTES, HEADROOM * hardware.memory_bytes) / one)))
+
+
+def _check_divides(outline: Outline, mesh: Mesh) -> None:
+    if outline.tensor_shards % mesh.tensor:
+        working = ", ".join(str(n) for n in range(1, outline.tensor_shards + 1) if outline.tensor_shards % n == 0)
+        raise ValueError(f"this model cannot be split {mesh.tensor} ways on the mesh's tensor axis; use {working}")
+    for phase in outline.phases if not outline.pads_rows else ():
+        if spare := phase.rows % mesh.batch_shards:
+            near = " or ".join(str(n) for n in (phase.rows - spare, phase.rows - spare + mesh.batch_shards) if n)
+            raise ValueError(
+                f"a batch of {phase.rows} does not divide among {mesh.batch_shards} devices; "
+                f"use a batch_size of {near}, or {math.gcd(phase.rows, mesh.batch_shards)} devices"
+            )
+
+
+def _split(rows: int, most: int) -> tuple[int, int]:
+    """Passes and rows per pass. An even split is best; failing that, the last pass is padded."""
+    fewest = math.ceil(rows / most)
+    passes = next((n for n in range(fewest, 2 * fewest + 1) if rows % n == 0), fewest)
+    return passes, math.ceil(rows / passes)
+
+
+def _steps_per_call(phase: Phase, execution: Execution, hardware: Hardware, runs_per_device: float) -> int:
+    if execution.steps_per_call != "auto":
+        return execution.steps_per_call
+    seconds = runs_per_device * phase.step_flops / hardware.expected_flops
+    return max(1, min(MAX_STEPS_PER_CALL, int(TARGET_CALL_SECONDS / seconds)))

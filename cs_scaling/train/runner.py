@@ -1,0 +1,144 @@
+"""Offers the trainer to a sweep. Planning needs no JAX, so the trainer is imported only to train."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from cs_scaling.config.base import digest
+from cs_scaling.config.training import TrainerConfig
+from cs_scaling.runner import Facts, Job, Monitor, Outcome, Rendezvous, Runner, Setting, Team
+from cs_scaling.tasks.base import Options, Outline, Task
+from cs_scaling.train.layout import Layout, choose_layout
+from cs_scaling.units import format_bytes
+
+if TYPE_CHECKING:
+    from cs_scaling.train.program import Program
+    from cs_scaling.train.run import Run
+
+C = TypeVar("C", bound=TrainerConfig)
+
+NUMERICS = 1
+"""The trainer's own numerics version, which is part of every run's id."""
+PROGRAMS_KEPT = 4
+MAX_STEPS = 100_000_000
+OUT_OF_MEMORY = (
+    "Out of memory. Under execution, lower micro_batch_size or pack, set remat: true, or raise devices_per_run; "
+    "none of them changes the batch."
+)
+
+
+class TrainingRunner(Runner[C]):
+    """Runs any task on the one trainer. A subclass gives `config_type`, `outline` and `task`."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._programs: dict[str, Program] = {}
+
+    @abstractmethod
+    def outline(self, config: C) -> Outline:
+        """The run's phases, counts and meaning, without JAX."""
+
+    @abstractmethod
+    def task(self, config: C, options: Options) -> Task:
+        """The run's model, data and loss. Import JAX in here."""
+
+    def describe(self, config: C) -> Facts:
+        outline, optimizer, hardware = self.outline(config), config.optimizer, self.setting.hardware
+        if outline.steps > MAX_STEPS:
+            raise ValueError(f"{outline.steps:,} steps are over the limit of {MAX_STEPS:,}; use a larger batch")
+        optimizer.check(outline.steps)
+        routes = optimizer.destinations(outline.infos)
+        for source, target in outline.copies.values():
+            if routes[source] != routes[target]:
+                raise ValueError(f"to be untied, {source} and {target} must be in one optimizer group")
+        layout = choose_layout(outline, self.setting.execution, hardware)
+        lineage = digest(NUMERICS, outline.meaning, config.seed, config.divergence)
+        trunk = None if outline.stages else optimizer.trunk(outline.steps)
+        warnings = outline.warnings
+        if outline.stages and outline.stages.momentum and not optimizer.has_momentum:
+            warnings += (f"stages.momentum does nothing, since this {optimizer.kind} has no momentum.",)
+        if layout.memory_bytes > hardware.memory_bytes:
+            needed, there = format_bytes(layout.memory_bytes), format_bytes(hardware.memory_bytes)
+            warnings += (f"A run may need {needed} on each device, which has {there}. Give it more devices.",)
+        return Facts(
+            run_id=digest(lineage, optimizer, outline.steps),
+            score_key=outline.score_key,
+            steps=outline.steps,
+            flops=outline.flops,
+            trunk_id=digest(lineage, "trunk", trunk[0]) if trunk and trunk[1] else None,
+            fork_step=trunk[1] if trunk else 0,
+            program=_program_key(config, outline, layout),
+            pack=layout.pack,
+            devices=layout.mesh.size,
+            memory_bytes=layout.memory_bytes,
+            snapshot_bytes=12.0 * outline.weights,
+            output_bytes=4.0 * outline.weights,
+            columns={
+                **outline.columns,
+                "lr": optimizer.peak_lr,
+                "steps": outline.steps,
+                "warmup_steps": optimizer.warmup(outline.steps),
+                "seed": config.seed,
+            },
+            warnings=warnings,
+        )
+
+    def join(self, rendezvous: Rendezvous) -> Team:
+        from cs_scaling.train.team import JaxTeam
+
+        return JaxTeam(rendezvous)
+
+    def run(self, jobs: Sequence[Job], monitor: Monitor) -> list[Outcome | None]:
+        import jax
+
+        try:
+            return self._train(jobs, monitor)
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+                raise MemoryError(OUT_OF_MEMORY) from error
+            raise
+
+    def _train(self, jobs: Sequence[Job], monitor: Monitor) -> list[Outcome | None]:
+        from cs_scaling.train import loop
+        from cs_scaling.train.saver import Saver
+
+        program, runs = self.prepare(jobs)
+        for warning in program.task.warnings:
+            monitor.warn(jobs[0], warning)
+        if jobs[0].rescore is not None:
+            return [loop.rescore(program, run, monitor) for run in runs]
+
+        states = {index: loop.resume(program, run, monitor) for index, run in enumerate(runs)}
+        together = defaultdict(list)
+        for index, run in enumerate(runs):
+            together[run.step, run.stop].append(index)
+        seconds = self.setting.execution.checkpoint_seconds
+        outcomes: dict[int, Outcome | None] = {}
+        for pack in together.values():
+            saver = Saver(monitor, None if seconds == "auto" else seconds)
+            ends = loop.train(program, [runs[i] for i in pack], [states.pop(i) for i in pack], monitor, saver)
+            outcomes.update(zip(pack, ends, strict=True))
+        return [outcomes[index] for index in range(len(runs))]
+
+    def prepare(self, jobs: Sequence[Job]) -> tuple[Program, list[Run]]:
+        """The jobs as runs, and their program: a recently used one, if it serves."""
+        from cs_scaling.train.program import Program
+        from cs_scaling.train.run import Run
+
+        configs = [self.config_type.model_validate(job.config) for job in jobs]
+        outlines = [self.outline(config) for config in configs]
+        layout = choose_layout(outlines[0], self.setting.execution, self.setting.hardware)
+        options = Options(self.setting.execution.attention, layout.scan, layout.remat)
+        runs = [Run(j, c, o, self.task(c, options)) for j, c, o in zip(jobs, configs, outlines, strict=True)]
+        key = _program_key(configs[0], outlines[0], layout)
+        self._programs[key] = self._programs.pop(key, None) or Program(runs[0], layout)
+        if len(self._programs) > PROGRAMS_KEPT:
+            del self._programs[next(iter(self._programs))]
+        return self._programs[key], runs
+
+
+def _program_key(config: TrainerConfig, outline: Outline, layout: Layout) -> str:
+    return digest(outline.meaning, config.optimizer.structure(), layout.mesh.size)

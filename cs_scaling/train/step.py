@@ -1,0 +1,75 @@
+"""The training step, as pure functions. The same code runs on one CPU and on a mesh of accelerators."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from cs_scaling.tasks.base import Phase, Task
+
+Arrays = dict[str, Array]
+
+
+class State(NamedTuple):
+    params: Arrays
+    optimizer: optax.OptState
+
+
+class Inputs(NamedTuple):
+    """All that a step is told. Rates and the like arrive here, so one compilation serves all their values."""
+
+    micro_batches: Any
+    optimizer: Any
+    task: Any
+
+
+Step = Callable[[State, Inputs], tuple[State, Array]]
+Chain = Callable[[Arrays], optax.GradientTransformation]
+"""The optimizer at one step's values."""
+
+
+def initial_state(task: Task, chain: Chain, seed: Array, values: Arrays) -> State:
+    params = task.init(jax.random.key(seed))
+    return State(params, chain(values).init(params))
+
+
+def train_step(task: Task, chain: Chain, phase: Phase, state: State, inputs: Inputs) -> tuple[State, Array]:
+    """One optimizer update, from the gradients of all of a step's micro-batches."""
+
+    def gradients_and_loss(batch: Arrays) -> tuple[Arrays, Array]:
+        return jax.grad(task.loss, has_aux=True)(state.params, batch, inputs.task, phase)
+
+    gradients, loss = _sum_over(gradients_and_loss, inputs.micro_batches, like=(state.params, jnp.zeros(())))
+    updates, optimizer_state = chain(inputs.optimizer).update(gradients, state.optimizer, state.params)
+    return State(optax.apply_updates(state.params, updates), optimizer_state), loss  # type: ignore[arg-type]
+
+
+def _sum_over(function: Callable[[Arrays], Any], stacked: Arrays, like: Any) -> Any:
+    if len(jax.tree.leaves(stacked)[0]) == 1:
+        return function(jax.tree.map(lambda x: x[0], stacked))
+    zeros = jax.tree.map(jnp.zeros_like, like)
+    return jax.lax.scan(lambda total, one: (jax.tree.map(jnp.add, total, function(one)), None), zeros, stacked)[0]
+
+
+def many_steps(step: Step, state: State, inputs: Inputs, count: Array) -> tuple[State, Array]:
+    """The first `count` steps of `inputs`, and their losses. The count is a value, so any length needs one program."""
+
+    def take(i: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
+        state, loss = step(carried[0], jax.tree.map(lambda x: x[i], inputs))
+        return state, carried[1].at[i].set(loss)
+
+    return jax.lax.fori_loop(0, count, take, (state, jnp.zeros_like(jax.tree.leaves(inputs.optimizer)[0])))
+
+
+def copy_parameter(state: State, source: str, target: str) -> State:
+    """Make one parameter, and everything that the optimizer keeps for it, a copy of another."""
+    leaves = dict(jax.tree.leaves_with_path(state))
+    source_key, target_key = jax.tree_util.DictKey(source), jax.tree_util.DictKey(target)
+
+    def copied(path: tuple[Any, ...], leaf: Array) -> Array:
+        return jnp.copy(leaves[(*path[:-1], source_key)]) if path[-1] == target_key else leaf
+
+    return jax.tree.map_with_path(copied, state)

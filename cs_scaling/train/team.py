@@ -1,0 +1,36 @@
+"""Several processes that train one run together, through `jax.distributed`."""
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from cs_scaling.runner import Rendezvous, Team
+
+
+class JaxTeam(Team):
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the worker
+        told = rendezvous.coordinator is not None
+        on_loopback = (rendezvous.coordinator or "").startswith(("127.", "localhost:"))
+        jax.distributed.initialize(
+            rendezvous.coordinator,
+            rendezvous.size,
+            rendezvous.rank,
+            # Left to itself, JAX listens on every interface and may ask a cloud's metadata service who it is.
+            cluster_detection_method="deactivate" if told else None,
+            coordinator_bind_address=rendezvous.coordinator if on_loopback else None,
+        )
+        self.size, self.leader = jax.process_count(), jax.process_index() == 0
+
+    def share(self, message: str) -> str:
+        encoded = np.frombuffer(message.encode(), np.uint8)
+        length = int(gather(np.array(len(encoded), np.int32))[0])
+        padded = np.zeros(max(4096, 1 << length.bit_length()), np.uint8)  # few sizes, so few compilations
+        if self.leader:
+            padded[:length] = encoded
+        return gather(padded)[0, :length].tobytes().decode()
+
+
+def gather(array: np.ndarray) -> np.ndarray:
+    """Every process's array, stacked by rank."""
+    return array[None] if jax.process_count() == 1 else multihost_utils.process_allgather(array)

@@ -1,0 +1,82 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from cs_scaling import Mesh, TransformerConfig
+from cs_scaling.models import attention
+from cs_scaling.models.spans import Span
+from cs_scaling.train.mesh import make_mesh
+from tests.models import numpy_transformer as by_hand
+
+
+def inputs(length, size, batch=1, heads=2, groups=1):
+    random = np.random.default_rng(0)
+    return [random.normal(size=(batch, length, n, size)).astype(np.float32) for n in (heads, groups, groups)]
+
+
+def output_and_gradients(kernel, qkv):
+    def both(*qkv):
+        out, pull = jax.vjp(kernel, *qkv)
+        return out, *pull(jnp.cos(out))
+
+    return jax.jit(both)(*qkv)
+
+
+@pytest.mark.parametrize(("window", "documents"), [(None, None), (3, None), (4, [0] * 3 + [1] * 7 + [2] * 2)])
+def test_a_query_sees_the_earlier_keys_of_its_window_and_document(window, documents):
+    q, k, v = inputs(12, 4)
+    found = attention.plain(q, k, v, documents and jnp.array([documents]), window, 0.3)
+    expected = by_hand.attend(q[0, :, 1], k[0, :, 0], v[0, :, 0], 0.3, window, documents)
+    np.testing.assert_allclose(found[0, :, 1], expected, atol=1e-5)
+
+
+def test_the_written_out_gradient_is_the_one_that_jax_derives_for_its_own_attention():
+    qkv = inputs(12, 4, batch=2, heads=4, groups=2)
+    ours = partial(attention.plain, documents_BT=None, window=5, scale=0.3)
+    theirs = partial(jax.nn.dot_product_attention, scale=0.3, is_causal=True, local_window_size=(5, 0))
+    for found, expected in zip(output_and_gradients(ours, qkv), output_and_gradients(theirs, qkv), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("window", "documents"), [(None, None), (40, jnp.arange(128)[None] // 50)])
+def test_splash_attention_matches_plain_in_interpret_mode(window, documents):
+    qkv, options = inputs(128, 64), {"documents_BT": documents, "window": window, "scale": 0.125}
+    found = output_and_gradients(partial(attention.splash, interpret=True, **options), qkv)
+    for ours, expected in zip(found, output_and_gradients(partial(attention.plain, **options), qkv), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+
+def test_the_call_to_cudnn_means_what_plain_attention_does(monkeypatch):
+    """cuDNN needs a GPU, so its arguments go to JAX's reference implementation here."""
+    real = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *qkv, implementation, **rest: real(*qkv, **rest))
+    qkv = inputs(16, 8, batch=4, heads=4, groups=2)
+    span = Span.initial(TransformerConfig(head_dim=8), window=5)
+    documents = np.tile(np.arange(16) // 7, (4, 1))
+    with jax.set_mesh(make_mesh(Mesh(data=2, fsdp=2, tensor=2))):
+        found = output_and_gradients(lambda *qkv: attention.attend("cudnn", *qkv, documents, span), qkv)
+    expected = output_and_gradients(lambda *qkv: attention.attend("plain", *qkv, documents, span), qkv)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_the_probe_refuses_a_kernel_that_runs_but_is_wrong(monkeypatch):
+    monkeypatch.setitem(attention.KERNELS, "blind", lambda q, k, v, d, window, s: attention.plain(q, k, v, d, 1, s))
+    monkeypatch.setitem(attention.KERNELS, "right", attention.plain)
+    assert "differ" in attention.probe("blind", (16, 2, 1, 8), "float32", None, False)
+    assert attention.probe("right", (16, 2, 1, 8), "float32", None, False) is None
+
+
+def test_yarn_follows_its_formula_and_compounds():
+    span = Span.initial(TransformerConfig(hidden_size=128, head_dim=128, attention_scale=0.085), 3 * 128)
+    omega, scales = np.array(span.frequencies), []
+    for old, new in [(3, 7), (7, 11), (11, 13)]:
+        gamma = np.clip((old * 128 * omega / (2 * np.pi) - 1) / 31, 0, 1)
+        omega = omega * (gamma + (1 - gamma) * old / new)
+        span = span.stretched(new * 128)
+        scales.append(span.scale)
+    np.testing.assert_allclose(span.frequencies, omega, rtol=1e-12)
+    np.testing.assert_allclose(scales, [0.099404064, 0.108389895, 0.112011290], atol=1e-9)
