@@ -62,11 +62,11 @@ DESIGNS = {
 }
 
 if __name__ == "__main__":
-    count, percent = int(sys.argv[1]) if len(sys.argv) > 1 else 200, "{:.1%}".format
+    count, percent = int(sys.argv[1]) if len(sys.argv) > 1 else 120, "{:.1%}".format
     table = pd.DataFrame({name: interval_coverage(count, 400, **design) for name, design in DESIGNS.items()})
     print(
         f"Coefficient intervals, {count} synthetic ladders each\n{table.T.to_string(float_format=percent)}", flush=True
     )
     designs = DESIGNS | {"6 × 6, wrong form": {"truth": bent_loss}}
-    table = pd.concat({name: range_coverage(count // 4, **design) for name, design in designs.items()})
-    print(f"\nForecast ranges, {count // 4} synthetic ladders each\n{table.unstack().to_string(float_format=percent)}")
+    table = pd.concat({name: range_coverage(count // 2, **design) for name, design in designs.items()})
+    print(f"\nForecast ranges, {count // 2} synthetic ladders each\n{table.unstack().to_string(float_format=percent)}")

@@ -55,7 +55,7 @@ def rival(runs):
     home = Path(__file__).parent.parent.resolve() / ".venv-chinchilla"
     if not list(home.glob("lib/*/site-packages/chinchilla")):
         venv.create(home, with_pip=True)
-        subprocess.run([home / "bin/python", "-m", "pip", "install", "-q", "chinchilla==0.2.0"], check=True)
+        subprocess.run([home / "bin/python", "-m", "pip", "install", "-qq", "chinchilla==0.2.0"], check=True)
     with tempfile.TemporaryDirectory() as folder:
         table = runs.rename(columns={"flops": "C", "params": "N", "tokens": "D"})
         table[["C", "N", "D", "loss"]].to_csv(Path(folder) / "df.csv", index=False)

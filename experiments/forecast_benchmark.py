@@ -66,12 +66,12 @@ def leave_one_source_out(folder):
     scores = {}
     for study, seen, hidden in splits(folder):
         rows = forecast(seen).runs
-        coefficients, trials = [member.coefficients(rows) for member in POOL], run_trials(rows, POOL)
+        fits, trials = [member.fit(rows) for member in POOL], run_trials(rows, POOL)
         params, tokens = hidden["params"].to_numpy(), hidden["tokens"].to_numpy()
         for number, (chosen, sharpness, floor) in enumerate(candidates()):
             method = Method(tuple(POOL[i] for i in chosen), sharpness, floor)
             own = [replace(trial, misses=trial.misses[list(chosen)]) for trial in trials]
-            ensemble = combine(rows, method, [coefficients[i] for i in chosen], own)
+            ensemble = combine(rows, method, [fits[i] for i in chosen], own)
             loss, margin = ensemble.loss(params, tokens), ensemble.margin(params, tokens)
             scores[number, study] = score(hidden["loss"], loss, loss * np.exp(-margin), loss * np.exp(margin))
     scores = pd.DataFrame(scores).T.rename_axis(["candidate", "study"])

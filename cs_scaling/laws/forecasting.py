@@ -175,7 +175,7 @@ def forecast(
         method = _method_for(rows) if law is None else _method_of(law, runs)
         method.members[0].form.check(rows)
     trials = run_trials(rows, method.members)
-    ensemble = combine(rows, method, [member.coefficients(rows) for member in method.members], trials)
+    ensemble = combine(rows, method, [member.fit(rows) for member in method.members], trials)
     backtest = _backtest(trials, ensemble.weights)
     result = Forecast(ensemble, backtest, pd.DataFrame(), selection.excluded, (), origin(runs).columns)
 

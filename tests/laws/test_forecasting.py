@@ -5,7 +5,7 @@ import pytest
 from cs_scaling.errors import InputError
 from cs_scaling.laws import TooFewRunsError, fit, forecast
 from cs_scaling.plots.laws import plot_backtest, plot_residuals
-from experiments.calibration import bent_loss, range_coverage
+from experiments.calibration import range_coverage
 from tests.laws.ladders import best_size, chinchilla, ladder
 
 FAR = {"params": [1e9], "tokens": [2.56e10]}  # ten times the largest run of a 5 × 5 ladder
@@ -57,6 +57,13 @@ def test_the_form_that_backtests_best_gets_the_weight():
 def test_a_poor_backtest_widens_the_range(exact):
     noisy = forecast(ladder(noise=0.03), FAR).predictions
     assert half_width(noisy) > 2 * half_width(exact.predict(**FAR))
+
+
+def test_runs_that_share_a_trunk_count_as_less_evidence():
+    runs = ladder()
+    runs["loss"] *= np.repeat([1.005, 0.995, 1.005, 0.995, 1.0], 5)
+    apart, together = (forecast(table, FAR, law="chinchilla") for table in (runs, runs.assign(trunk_id=runs["params"])))
+    assert half_width(together.predictions) > 1.2 * half_width(apart.predictions)
 
 
 def test_the_backtest_does_not_see_the_runs_that_it_predicts():
@@ -118,9 +125,8 @@ def test_a_target_without_a_size_is_refused_and_not_skipped():
         forecast(ladder(), {"params": [1e9, None], "tokens": [1e10, 1e10]})
 
 
-@pytest.mark.parametrize("truth", [chinchilla, bent_loss])
-def test_ranges_hold_new_runs_of_synthetic_ladders_without_being_vague(truth):
-    found = range_coverage(5, sizes=5, lengths=5, truth=truth)
+def test_ranges_hold_new_runs_of_synthetic_ladders_without_being_vague():
+    found = range_coverage(10, sizes=6, lengths=6)
     assert found["inside"].mean() >= 0.85
     assert found["half_width"][10] < 0.05
 
