@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     Arrays = dict[str, Array]
     HostArrays = dict[str, np.ndarray]
 
+CARD = "card.json"
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -34,6 +36,8 @@ class Phase:
     """An estimate of the activations that one row keeps for the backward pass."""
     shape: Hashable = None
     """Whatever else makes the loss a different program."""
+    input_bytes: float = 0.0
+    """The size of one row of a batch, where it is large enough to limit how many steps are fed at once."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,9 @@ class Outline:
     """Before these steps, the first parameter and its optimizer state are copied onto the second."""
     columns: Columns = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    program: str | None = None
+    """A digest of all that `init`, `loss`, `predict` and the phases but for their length depend on, if that is less
+    than `meaning`. Runs on different data can then share a compilation."""
 
     @property
     def steps(self) -> int:
@@ -81,8 +88,8 @@ class Options:
 class Task(ABC):
     """The model, data and loss of one run.
 
-    `init`, `loss` and `predict` are compiled once for all runs whose outlines have one `meaning`, so they must
-    depend on nothing else. A batch is a dict of arrays with a row on each first axis.
+    `init`, `loss` and `predict` are compiled once for all runs whose outlines have one `meaning`, or one
+    `program`, so they must depend on nothing else. A batch is a dict of arrays with a row on each first axis.
     """
 
     warnings: tuple[str, ...] = ()
@@ -123,4 +130,8 @@ class Task(ABC):
 
     def details(self, losses: np.ndarray) -> dict[str, Any]:
         """JSON to keep with the result, given every step's loss."""
+        return {}
+
+    def card(self) -> dict[str, Any]:
+        """JSON without which the weights cannot be used. It is kept beside them, as `CARD`."""
         return {}

@@ -15,6 +15,8 @@ CPU_CACHE_BYTES = 3e6
 TARGET_RUN_SECONDS = 3600
 TARGET_CALL_SECONDS = 0.5
 MAX_STEPS_PER_CALL = 256
+MAX_INPUT_BYTES = 32e6
+"""Of one call on each device, unless a single step needs more."""
 FULL_DEVICE_BYTES = 24e9
 """Activations per step from which an accelerator is taken to be busy; smaller runs are packed up to it."""
 MAX_PACK = 32
@@ -129,4 +131,5 @@ def _steps_per_call(phase: Phase, execution: Execution, hardware: Hardware, runs
     if execution.steps_per_call != "auto":
         return execution.steps_per_call
     seconds = runs_per_device * phase.step_flops / hardware.expected_flops
-    return max(1, min(MAX_STEPS_PER_CALL, int(TARGET_CALL_SECONDS / seconds)))
+    fits = MAX_INPUT_BYTES / max(1.0, runs_per_device * phase.rows * phase.input_bytes)
+    return max(1, int(min(MAX_STEPS_PER_CALL, TARGET_CALL_SECONDS / seconds, fits)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from cs_scaling.config.base import digest
 from cs_scaling.config.training import TrainerConfig
-from cs_scaling.runner import Facts, Job, Monitor, Outcome, Rendezvous, Runner, Setting, Team
-from cs_scaling.tasks.base import Options, Outline, Task
+from cs_scaling.files import write_atomically
+from cs_scaling.runner import WEIGHTS, Facts, Job, Monitor, Outcome, Rendezvous, Runner, Setting, Team
+from cs_scaling.tasks.base import CARD, Options, Outline, Task
 from cs_scaling.train.layout import Layout, choose_layout
 from cs_scaling.units import format_bytes
 
@@ -102,6 +104,8 @@ class TrainingRunner(Runner[C]):
             raise
 
     def _train(self, jobs: Sequence[Job], monitor: Monitor) -> list[Outcome | None]:
+        import jax
+
         from cs_scaling.train import loop
         from cs_scaling.train.saver import Saver
 
@@ -121,6 +125,9 @@ class TrainingRunner(Runner[C]):
             saver = Saver(monitor, None if seconds == "auto" else seconds)
             ends = loop.train(program, [runs[i] for i in pack], [states.pop(i) for i in pack], monitor, saver)
             outcomes.update(zip(pack, ends, strict=True))
+        for run in runs if jax.process_index() == 0 else ():
+            if (run.job.outputs / WEIGHTS).exists() and (card := run.task.card()):
+                write_atomically(run.job.outputs / WEIGHTS / CARD, json.dumps(card, indent=2))
         return [outcomes[index] for index in range(len(runs))]
 
     def prepare(self, jobs: Sequence[Job]) -> tuple[Program, list[Run]]:
@@ -141,4 +148,4 @@ class TrainingRunner(Runner[C]):
 
 
 def _program_key(config: TrainerConfig, outline: Outline, layout: Layout) -> str:
-    return digest(outline.meaning, config.optimizer.structure(), layout.mesh.size)
+    return digest(outline.program or outline.meaning, config.optimizer.structure(), layout.mesh.size)
