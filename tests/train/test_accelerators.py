@@ -1,0 +1,72 @@
+"""What can be checked of the accelerator path without one: that the real step lowers, and what it holds."""
+
+import jax
+import numpy as np
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+from cs_scaling.tasks.language import task
+from tests import tiny
+
+TABLE = [{"duration": 1, "batch_tokens": 2048, "seq_len": 256, "windows": [1, 2]}]
+MODEL = {"hidden_size": 256, "head_dim": 64, "num_key_value_heads": 2, "num_hidden_layers": 2, "dtype": "bfloat16"}
+MESH = {"data": 2, "fsdp": 2, "tensor": 2}
+
+
+def lowered(tmp_path, platform, n_runs=1, **execution):
+    program, run = tiny.prepared(tmp_path, tiny.stages(TABLE, window_unit=64) | {"model": MODEL}, **execution)
+    state = program.template
+    if n_runs > 1:
+        state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((n_runs, *leaf.shape), leaf.dtype), state)
+    inputs = program.inputs([run] * n_runs, 0, np.arange(1))
+    with jax.set_mesh(program.mesh):
+        traced = program.jitted(0, n_runs > 1).trace(state, inputs, np.int32(1))
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.fixture
+def fused_kernels_trusted(monkeypatch):
+    monkeypatch.setattr(task, "probe", lambda *shape: None)
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_000)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: True)
+    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda capability: capability == "9.0")
+
+
+@pytest.mark.usefixtures("fused_kernels_trusted")
+@pytest.mark.parametrize(
+    "execution", [{"mesh": MESH, "scan_layers": True, "remat": True}, {"n_runs": 2}], ids=["sharded", "packed"]
+)
+@pytest.mark.parametrize(
+    ("platform", "kernel", "call"),
+    [("cuda", "cudnn", "cudnn$fmhaSoftmaxBackward"), ("tpu", "splash", "tpu_custom_call")],
+)
+def test_the_real_step_lowers_with_fused_windowed_attention(tmp_path, platform, kernel, call, execution):
+    text = lowered(tmp_path, platform, attention=kernel, **execution)
+    assert call in text
+    assert "xbf16>" in text
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_fallback_step_lowers_too(tmp_path, platform):
+    text = lowered(tmp_path, platform, mesh=MESH)
+    assert "stablehlo.dot_general" in text
+    assert "custom_call @__cudnn" not in text
+
+
+def test_the_compiled_step_holds_an_eighth_of_the_state_on_each_device_under_fsdp(tmp_path):
+    def held(mesh):
+        program, run = tiny.prepared(tmp_path, {"model.hidden_size": 128}, mesh=mesh, steps_per_call=1)
+        compiled = program.compiled(0, 1, program.template, program.inputs([run], 0, np.arange(1)))
+        return compiled.memory_analysis().argument_size_in_bytes
+
+    assert held({"fsdp": 8}) / held({"data": 8}) == pytest.approx(1 / 8, rel=0.05)
+
+
+def test_scanned_layers_and_recomputation_reach_the_compiled_step(tmp_path):
+    def products(layers, **execution):
+        program, run = tiny.prepared(tmp_path, {"model.num_hidden_layers": layers}, **execution)
+        step = program.jitted(0, False).lower(program.template, program.inputs([run], 0, np.arange(1)), np.int32(1))
+        return step.as_text().count("stablehlo.dot_general")
+
+    assert products(12) == products(24) < products(3)
+    assert products(12, remat=True) > products(12)

@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import pytest
+
+from cs_scaling import Execution, TrainingConfig
+from cs_scaling.config.devices import Hardware, peak_flops
+from cs_scaling.data import CorpusFacts
+from cs_scaling.tasks.language.outline import outline
+from cs_scaling.train.layout import choose_layout
+
+H100S = Hardware("gpu", "H100", 256, 72e9, 989e12)
+
+
+def laid_out(width, layers, tokens, batch_size=256, hardware=H100S, **execution):
+    model = {"hidden_size": width, "num_hidden_layers": layers, "head_dim": 64, "dtype": "bfloat16"}
+    config = TrainingConfig(model=model, tokens=tokens, batch_size=batch_size, seq_len=2048)
+    planned = outline(config, CorpusFacts(vocab_size=50_257), fused_attention=True)
+    return planned, choose_layout(planned, Execution(**execution), hardware)
+
+
+def test_one_grid_spans_1e17_to_1e21_flops_with_devices_chosen_run_by_run():
+    small, large = laid_out(384, 6, "500M"), laid_out(2560, 32, "60B")
+    assert small[0].flops < 2e17
+    assert large[0].flops > 1e21
+    assert (small[1].mesh.size, large[1].mesh.fsdp) == (1, 256)
+    assert max(small[1].memory_bytes, large[1].memory_bytes) < H100S.memory_bytes
+
+
+def test_a_short_run_that_does_not_fit_one_device_gets_more():
+    _, layout = laid_out(4096, 32, "10M")
+    assert layout.mesh.fsdp == 4
+    assert layout.scan
+
+
+@pytest.mark.parametrize("memory", [4e9, 16e9, 72e9])
+def test_micro_batches_fit_the_memory_and_add_up_to_the_batch(memory):
+    _, layout = laid_out(512, 8, "1B", hardware=replace(H100S, count=1, memory_bytes=memory))
+    assert layout.feeds[0].passes * layout.feeds[0].rows == 256
+    assert 0.3 * memory < layout.memory_bytes < memory
+
+
+def test_layers_are_recomputed_only_when_one_row_would_not_fit():
+    one = replace(H100S, count=1)
+    assert not laid_out(768, 12, "1B", hardware=one)[1].remat
+    assert laid_out(768, 12, "1B", hardware=replace(one, memory_bytes=5.5e9))[1].remat
+
+
+def test_small_runs_are_packed_on_an_accelerator_and_large_ones_are_not():
+    assert laid_out(256, 4, "100M", batch_size=8)[1].pack > 4
+    assert laid_out(768, 12, "100M")[1].pack == 1
+
+
+def test_a_batch_or_a_model_that_does_not_divide_is_refused_with_values_that_work():
+    with pytest.raises(ValueError, match="batch_size of 16 or 24, or 4 devices"):
+        laid_out(256, 4, "1M", batch_size=20, devices_per_run=8)
+    with pytest.raises(ValueError, match="tensor axis; use 1, 2, 3, 6"):
+        laid_out(384, 4, "1M", mesh={"tensor": 4})
+
+
+def test_peaks_are_found_by_the_whole_name_so_that_a_near_name_gets_none():
+    assert peak_flops("NVIDIA H100 80GB HBM3") == 989e12
+    assert peak_flops("TPU v5 lite") == 197e12
+    assert peak_flops("NVIDIA H100 NVL") is peak_flops("NVIDIA L40") is peak_flops("cpu") is None
