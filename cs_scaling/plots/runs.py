@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
+from numpy.lib.stride_tricks import sliding_window_view
 
 from cs_scaling.errors import InputError
 from cs_scaling.plots.scales import LABELS, finished, round_ticks, shade_by
@@ -15,11 +16,17 @@ _WORST_SHOWN = 0.3
 
 
 def plot_loss_curves(
-    curves: pd.DataFrame, x: str = "tokens", *, ylabel: str = "Training loss", ax: Axes | None = None
+    curves: pd.DataFrame,
+    x: str = "tokens",
+    *,
+    smooth: bool = True,
+    ylabel: str = "Training loss",
+    ax: Axes | None = None,
 ) -> Figure:
     """A line for each `run_id`: its `loss` against `x`, shaded by `params`, as `load_curves` gives them.
 
-    A run whose `status` is diverged is dashed, and may leave the frame.
+    A run whose `status` is diverged is dashed, and may leave the frame. `smooth` averages each point of a long curve
+    with a few neighbours, and keeps its ends.
     """
     usable = curves[np.isfinite(curves["loss"]) & (curves["loss"] > 0) & (curves[x] > 0)].sort_values(x)
     if usable.empty:
@@ -31,8 +38,8 @@ def plot_loss_curves(
     sound = np.array([not broken[rows[0]] for rows in positions])
     sized = "params" in ends and (ends["params"] > 0).all()
     colours = shade_by(ax, ends["params"], "params").to_rgba(ends["params"].to_numpy())[sound] if sized else PALETTE[0]
-    width, alpha = (1.2, 0.9) if len(positions) <= 60 else (0.6, 0.55)
-    lines = [points[rows] for rows in positions if not broken[rows[0]]]
+    width, alpha = (1.2, 0.9) if len(positions) <= 60 else (0.7, 0.6)
+    lines = [_smoothed(points[rows]) if smooth else points[rows] for rows in positions if not broken[rows[0]]]
     ax.add_collection(LineCollection(lines, colors=colours, linewidths=width, alpha=alpha))
     ax.scatter(ends[x][sound], ends["loss"][sound], s=12 * width, c=colours, linewidths=0, zorder=3)
     if lost := [points[rows] for rows in positions if broken[rows[0]]]:
@@ -44,6 +51,15 @@ def plot_loss_curves(
     round_ticks(ax.xaxis, x)
     round_ticks(ax.yaxis, "loss")
     return finished(ax, "lower left")
+
+
+def _smoothed(points: np.ndarray) -> np.ndarray:
+    """Both coordinates are averaged, in logarithms, so that a power law stays where it is."""
+    if len(points) < 30:
+        return points
+    padded = np.pad(np.log(points), [(5, 5), (0, 0)], mode="reflect", reflect_type="odd")
+    window = np.hanning(13)[1:-1]
+    return np.exp(sliding_window_view(padded, 11, axis=0) @ window / window.sum())
 
 
 def plot_sensitivity(runs: pd.DataFrame, x: str = "lr", ax: Axes | None = None) -> Figure:
@@ -61,7 +77,7 @@ def plot_sensitivity(runs: pd.DataFrame, x: str = "lr", ax: Axes | None = None) 
         raise InputError(f"There is nothing to draw: no size and length was trained with two values of {x}.")
     losses = losses.assign(excess=losses["loss"] / losses.groupby(cell)["loss"].transform("min") - 1)
 
-    ax = axes(ax, plain(LABELS.get(x, x)), "Loss above the best at that size and length", logx=True)
+    ax = axes(ax, plain(LABELS.get(x, x)), "Loss above the best", logx=True)
     shades = shade_by(ax, losses["params"], "params")
     points, positions = losses[[x, "excess"]].to_numpy(), losses.groupby(cell).indices
     colours = shades.to_rgba(np.array([params for params, _ in positions]))
@@ -72,7 +88,9 @@ def plot_sensitivity(runs: pd.DataFrame, x: str = "lr", ax: Axes | None = None) 
     ax.scatter(*points.T, s=sizes, c=shades.to_rgba(losses["params"].to_numpy()), linewidths=0, zorder=3)
     top = float(np.clip(losses["excess"].max(), 0.002, _WORST_SHOWN))
     if "status" in runs and len(lost := runs.loc[(runs["status"] == "diverged") & (runs[x] > 0), x].unique()):
-        ax.scatter(lost, np.full(len(lost), 1.06 * top), marker="x", color=PALETTE[1], label="Diverged", zorder=4)
+        ax.scatter(lost, np.full(len(lost), 1.06 * top), marker="x", color=PALETTE[1], zorder=4)
+        place = {"xytext": (4, -15), "textcoords": "offset points", "ha": "right"}
+        ax.annotate("diverged", (lost.max(), 1.06 * top), color=PALETTE[1], **place)  # type: ignore[arg-type]
     ax.set(ylim=(-0.04 * top, 1.1 * top))
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     round_ticks(ax.xaxis, x)

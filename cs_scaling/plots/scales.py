@@ -9,9 +9,10 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
+from matplotlib.colorbar import Colorbar
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, MaxNLocator, NullLocator
 
 from cs_scaling.units import format_count
 
@@ -34,14 +35,17 @@ def power_of_ten(value: float) -> str:
 class _RoundTicks(Locator):
     """A handful of round values on a logarithmic axis, however narrow or wide it is."""
 
+    def __init__(self, most: int) -> None:
+        self.most = most
+
     def __call__(self) -> list[float]:
         low, high = sorted(cast(Axis, self.axis).get_view_interval())
-        decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-        if high < 5 * low:
+        if high < 4 * low:
             return [tick for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high) if low <= tick <= high]
-        for steps in ((1, 2, 5), (1, 3), (1,)):
+        decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+        for steps in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
             ticks = [tick for power in decades for step in steps if low <= (tick := step * 10.0**power) <= high]
-            if len(ticks) <= 6:
+            if len(ticks) <= self.most:
                 break
         return ticks[:: math.ceil(len(ticks) / 8)]
 
@@ -50,24 +54,29 @@ def round_ticks(axis: Axis, quantity: str) -> None:
     """Mark a logarithmic axis as people write that quantity: 10¹⁸ FLOPs, 30M parameters, a loss of 2.5."""
     counted = quantity in ("params", "tokens", "step", "batch_tokens")
     write = power_of_ten if quantity == "flops" else format_count if counted else "{:.5g}".format
-    axis.set_major_locator(_RoundTicks())
+    axis.set_major_locator(_RoundTicks(5 if quantity == "flops" else 7))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: write(value)))
 
 
 def shade_by(ax: Axes, values: pd.Series, quantity: str) -> ScalarMappable:
-    """Colours for positive values, with a colour bar if they differ. A few values are each marked on it."""
+    """Colours for positive values, with a colour bar if they differ."""
     distinct = np.unique(values.to_numpy(dtype=float))
     if len(distinct) < 2:
         return ScalarMappable(LogNorm(distinct[0] / 2, distinct[0] * 4), SHADES)
     shades = ScalarMappable(LogNorm(distinct[0], distinct[-1]), SHADES)
-    apart = len(distinct) <= 9 and np.diff(shades.norm(distinct)).min() > 0.05
-    ticks = (distinct if apart else np.geomspace(distinct[0], distinct[-1], 5)).tolist()
-    bar = ax.figure.colorbar(shades, ax=ax, label=LABELS[quantity], pad=0.02, aspect=30)
-    bar.minorticks_off()
-    bar.set_ticks(ticks, labels=[(power_of_ten if quantity == "flops" else format_count)(tick) for tick in ticks])
-    bar.ax.spines[:].set_visible(False)
+    mark_bar(ax.figure.colorbar(shades, ax=ax, label=LABELS[quantity], pad=0.02), distinct, quantity)
     return shades
+
+
+def mark_bar(bar: Colorbar, values: np.ndarray, quantity: str) -> None:
+    """Mark each of a few values on a logarithmic colour bar, or else round ones."""
+    distinct = np.unique(values)
+    round_ticks(bar.ax.yaxis, quantity)
+    if len(distinct) <= 9 and np.diff(bar.norm(distinct)).min() > 0.06:
+        bar.ax.yaxis.set_major_locator(FixedLocator(distinct.tolist()))
+    bar.ax.spines[:].set_visible(False)
+    bar.ax.set_box_aspect(30)
 
 
 def finished(ax: Axes, legend_at: str = "best") -> Figure:

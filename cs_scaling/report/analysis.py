@@ -9,7 +9,7 @@ import pandas as pd
 
 from cs_scaling.errors import InputError
 from cs_scaling.laws import Allocation, Audit, Forecast, Law, TooFewRunsError, audit, fit, forecast
-from cs_scaling.laws.screening import count_levels, finished_runs, loss_runs
+from cs_scaling.laws.screening import Exclusion, count_levels, finished_runs, loss_runs
 from cs_scaling.laws.tables.runs import origin
 
 T = TypeVar("T")
@@ -56,6 +56,7 @@ class Analysis:
     runs: pd.DataFrame
     best: pd.DataFrame
     """The finished runs that are best tuned at their size and length."""
+    excluded: tuple[Exclusion, ...]
     law: Law | None = None
     too_few: str | None = None
     plans: Plans | None = None
@@ -71,7 +72,10 @@ def default_budget(runs: pd.DataFrame) -> float:
 
 
 def analyse(name: str, runs: pd.DataFrame, budget: float, troubles: Troubles) -> Analysis:
-    best, whose, too_few = loss_runs(runs).rows, f" of {name}" if name else "", None
+    # Every fit reads every column again, and the settings that all runs share are most of them.
+    runs = runs.drop(columns=[c for c in runs.columns if c.startswith("config.") and runs[c].nunique() < 2])
+    selection, whose, too_few = loss_runs(runs), f" of {name}" if name else "", None
+    best = selection.rows
 
     def fitted() -> Law | None:
         nonlocal too_few
@@ -87,7 +91,7 @@ def analyse(name: str, runs: pd.DataFrame, budget: float, troubles: Troubles) ->
     if min(count_levels(best["params"]), count_levels(best["tokens"])) >= 3:
         plans = troubles.attempt(f"The forecast{whose}", lambda: _plans(runs, budget))
     found = troubles.attempt(f"The audit{whose}", lambda: audit(runs)) if law or plans else None
-    return Analysis(name, runs, best, law, too_few, plans, found)
+    return Analysis(name, runs, best, selection.excluded, law, too_few, plans, found)
 
 
 def _plans(runs: pd.DataFrame, budget: float) -> Plans | None:

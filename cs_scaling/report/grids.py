@@ -63,33 +63,38 @@ def _cell(column: str, value: object) -> Cell:
 
 def runs_grid(runs: pd.DataFrame, recipes: Mapping[str, pd.Index], notes: Mapping[int, str]) -> Grid:
     """Every run, by the columns in which runs differ. `notes` say why a row is not in the fit, by its number."""
-    names = dict.fromkeys([*(name for name in _FIRST if name in runs), *runs.columns])
-    told = [name for name in names if name not in _UNSHOWN and _tells_apart(runs, name)]
-    told.sort(key=lambda name: (name not in _FIRST, not name.startswith("config.")) if "params" in runs else (0, 0))
-    table = runs[[*told[:MAX_COLUMNS], *(["run_id"] if "run_id" in runs else [])]]
-    table = table.rename(columns=lambda name: name.removeprefix("config."))
     numbers = pd.Series(runs.index + 1, runs.index)
-    if len(recipes) > 1:
-        recipe = pd.concat([pd.Series(name, rows) for name, rows in recipes.items()])
-        table.insert(int("status" in told), "recipe", recipe, allow_duplicates=True)
-    table.insert(0, "row", numbers, allow_duplicates=True)
     note = numbers.map(notes).astype(object)
     note = runs["reason"].astype(object).combine_first(note) if "reason" in runs else note
+    names = _telling_columns(runs)
+    columns = [("row", numbers), *((name.removeprefix("config."), runs[name]) for name in names)]
     if note.notna().any():
-        table.insert(len(table.columns), "note", note, allow_duplicates=True)
-    return grid(table)
+        columns.insert(1 + sum(name in _FIRST or name.startswith("config.") for name in names), ("note", note))
+    if len(recipes) > 1:
+        recipe = pd.concat([pd.Series(name, rows) for name, rows in recipes.items()])[runs.index]
+        columns = [(name, column) for name, column in columns if column.tolist() != recipe.tolist()]
+        columns.insert(1 + ("status" in names), ("recipe", recipe))
+    columns += [("run_id", runs["run_id"])] if "run_id" in runs else []
+    return grid(pd.concat([column.rename(name) for name, column in columns], axis=1))
 
 
-def _tells_apart(runs: pd.DataFrame, name: str) -> bool:
-    column = runs[name].dropna()
-    if column.empty or not column.astype(str).str.len().any():
-        return False
-    # A task's own measurements are worth showing even for a single run.
-    measured = "params" not in runs and not name.startswith("config.") and name != "flops"
-    partial = name.startswith("config.") and len(column) < len(runs)
-    return (
-        measured or partial or (name in _ALWAYS and bool(column.astype(bool).any())) or column.astype(str).nunique() > 1
-    )
+def _telling_columns(runs: pd.DataFrame) -> list[str]:
+    """The usual columns, the settings that vary, then other measurements; of two that are equal, the first."""
+    settings = [name for name in runs.columns if name.startswith("config.")]
+    kept: dict[tuple[object, ...], str] = {}
+    for name in dict.fromkeys([*(name for name in _FIRST if name in runs), *settings, *runs.columns]):
+        column = runs[name].iloc[:MAX_ROWS]
+        values = tuple(
+            None if missing else str(value).removesuffix(".0")
+            for value, missing in zip(column, column.isna(), strict=True)
+        )
+        # A task without laws has measurements of its own, which are worth showing even for a single run.
+        always = name in _ALWAYS if "params" in runs else name not in (*settings, "flops")
+        varies = len(set(values) if name in settings else set(values) - {None}) > 1
+        if name not in _UNSHOWN and any(values) and (always or varies):
+            kept.setdefault((name,) if always else values, name)
+            kept.setdefault(values, name)
+    return list(dict.fromkeys(kept.values()))[:MAX_COLUMNS]
 
 
 def common_settings(runs: pd.DataFrame) -> Sequence[tuple[str, str]]:

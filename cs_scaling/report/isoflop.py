@@ -1,5 +1,6 @@
 """IsoFLOP curves from any ladder, whether or not it was laid out on budgets."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,11 +44,18 @@ def _slices(best: pd.DataFrame) -> pd.DataFrame:
         for _, rows in logs.groupby(levels(best["params"], 0.001))
     ]
     spans = np.array([(line[0, 0], line[-1, 0]) for line in lines])
-    ends = np.unique(spans)
-    served = ends[((spans[:, :1] <= ends) & (ends <= spans[:, 1:])).sum(axis=0) >= 3]
+
+    def shared(budgets: np.ndarray) -> np.ndarray:
+        return np.unique(budgets[((spans[:, :1] <= budgets) & (budgets <= spans[:, 1:])).sum(axis=0) >= 3])
+
+    budgets = shared(np.unique(spans))
+    if len(budgets):
+        spread = np.exp(np.linspace(budgets[0], budgets[-1], SLICES + 2)[1:-1])
+        rounded = shared(np.log([float(f"{budget:.0e}") for budget in spread]))
+        budgets = rounded if len(rounded) > 2 else budgets[:: math.ceil(len(budgets) / SLICES)]
     rows = [
         [budget, *(np.interp(budget, line[:, 0], column) for column in line.T[1:])]
-        for budget in (np.unique(np.linspace(served[0], served[-1], SLICES)) if len(served) else ())
+        for budget in budgets
         for line in lines
         if line[0, 0] <= budget <= line[-1, 0]
     ]

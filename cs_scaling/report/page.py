@@ -12,11 +12,12 @@ from pathlib import Path
 import jinja2
 import matplotlib
 import numpy as np
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 
 from cs_scaling.files import write_atomically
 from cs_scaling.laws.allocation import positive
-from cs_scaling.laws.screening import list_rows, loss_runs
+from cs_scaling.laws.screening import list_rows
 from cs_scaling.laws.tables.runs import origin
 from cs_scaling.plots.section import Section
 from cs_scaling.report import words
@@ -25,7 +26,6 @@ from cs_scaling.report.grids import Grid, common_settings, grid, runs_grid
 from cs_scaling.report.recipes import split_recipes
 from cs_scaling.report.sections import SECTIONS
 from cs_scaling.report.subject import Subject
-from cs_scaling.units import format_count
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _MOST_VECTORS = 5_000
@@ -57,8 +57,8 @@ def write_page(subject: Subject, path: Path) -> list[str]:
             for make in SECTIONS
         ]
         own = troubles.attempt("The task's own sections", lambda: list(map(_drawn, subject.own_sections()))) or []
-    answer = _opening(subject, analyses, budget, own)
-    notes = {each.row: each.reason for a in analyses for each in loss_runs(a.runs).excluded}
+    answer = words.opening(subject, analyses, budget, [p for part in own[:1] for p in part.paragraphs[:1]])
+    notes = {each.row: each.reason for a in analyses for each in a.excluded}
     script = (_TEMPLATES / "runs.js").read_text(encoding="utf-8")
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, trim_blocks=True, lstrip_blocks=True,
@@ -67,14 +67,18 @@ def write_page(subject: Subject, path: Path) -> list[str]:
     page = environment.get_template("report.html").render(
         subject=subject,
         answer=answer,
-        cards=_cards(analyses),
+        cards=words.cards(subject, analyses),
         warnings=list(dict.fromkeys([*subject.warnings, *doubts, *troubles.messages])),
         parts=[*filter(None, parts), *own],
         audits=[a for a in analyses if a.audit],
         runs=runs_grid(subject.runs, {a.name: a.runs.index for a in analyses}, notes),
         statuses=subject.runs["status"].value_counts().to_dict() if "status" in subject.runs else {},
         settings=common_settings(subject.runs),
-        columns={ours: theirs for ours, theirs in origin(subject.runs).columns.items() if ours != theirs},
+        columns={
+            ours: theirs
+            for ours, theirs in origin(subject.runs).columns.items()
+            if ours != theirs.removeprefix("config.")
+        },
         list_rows=list_rows,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -96,34 +100,6 @@ def _analysed(subject: Subject, troubles: Troubles) -> tuple[float, list[Analysi
     return budget, analyses, doubts
 
 
-def _opening(subject: Subject, analyses: Sequence[Analysis], budget: float, own: Sequence[Part]) -> list[str]:
-    progress = words.progress(subject)
-    if not analyses:
-        return [*(part.paragraphs[0] for part in own[:1] if part.paragraphs), progress]
-    said = list(words.answer(analyses, budget))
-    if subject.expected:  # such a sweep is one big run, and was never meant to give a law
-        said = [words.verdict(subject.runs, subject.expected), *(said if any(a.plans for a in analyses) else ())]
-    return [progress, *said] if words.under_way(subject) else [*said, progress]
-
-
-def _cards(analyses: Sequence[Analysis]) -> list[tuple[str, str, str]]:
-    """The answer's figures, for a glance: a name, a value and a remark."""
-    if len(analyses) != 1 or not (plans := analyses[0].plans):
-        return []
-    run, near = plans.predicted, plans.target.nearly_as_good
-    largest = analyses[0].best["flops"].max()
-    return [
-        ("Budget, in FLOPs", words.format_flops(run["flops"]), f"largest run {words.format_flops(largest)}"),
-        ("Parameters", format_count(run["params"]), f"{words.between(*near)} nearly as good" if near else "a guess"),
-        ("Tokens", format_count(run["tokens"]), f"{format_count(run['tokens'] / run['params'])} per parameter"),
-        (
-            "Loss",
-            words.format_loss(run["loss"]),
-            f"90%: {words.format_loss(run['low'])} to {words.format_loss(run['high'])}",
-        ),
-    ]
-
-
 def _part(
     make: Callable[[Subject, Sequence[Analysis]], Section | None], subject: Subject, analyses: Sequence[Analysis]
 ) -> Part | None:
@@ -143,5 +119,7 @@ def _image(figure: Figure) -> str:
             if np.size(marks.get_offsets()) // 2 + sum(map(len, marks.get_paths())) > _MOST_VECTORS:
                 marks.set_rasterized(True)
     svg = io.BytesIO()
-    figure.savefig(svg, format="svg", dpi=180, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    figure.set_dpi(180)
+    # Unlike savefig, this lays the figure out and draws it in one pass.
+    FigureCanvasSVG(figure).print_svg(svg, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

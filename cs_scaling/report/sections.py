@@ -1,6 +1,7 @@
 """The report's sections on scaling. Each sets the recipes side by side, and is None where it has nothing to show."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from cs_scaling.laws.screening import RATE_TOLERANCE, batch_column, cells, finis
 from cs_scaling.plots.budgets import mark_extrapolation, plot_allocation, plot_expectation, plot_frontiers, plot_isoflop
 from cs_scaling.plots.laws import plot_backtest, plot_frontier, plot_residuals
 from cs_scaling.plots.runs import plot_loss_curves, plot_sensitivity
-from cs_scaling.plots.scales import SHADES, round_ticks
+from cs_scaling.plots.scales import SHADES, mark_bar, round_ticks
 from cs_scaling.plots.section import Section
 from cs_scaling.report.analysis import Analysis, best_runs
 from cs_scaling.report.isoflop import isoflop_curves
@@ -44,28 +45,21 @@ def recipes(subject: Subject, analyses: Analyses) -> Section | None:
 
 
 def loss_curves(subject: Subject, analyses: Analyses) -> Section | None:
-    curves = (
-        subject.curves[np.isfinite(subject.curves["loss"]) & (subject.curves["loss"] > 0)]
-        if len(subject.curves)
-        else subject.curves
-    )
+    curves = subject.curves
+    curves = curves[np.isfinite(curves["loss"]) & (curves["loss"] > 0)]
     if curves.empty:
         return None
-    ylabel, captions = "Training loss" if subject.is_sweep else "Loss", {"tokens": "tokens", "flops": "compute"}
+    draw = partial(plot_loss_curves, smooth=subject.is_sweep, ylabel="Training loss" if subject.is_sweep else "Loss")
+    captions = {"tokens": "Against tokens.", "flops": "Against compute."}
     along = [x for x in captions if (curves[x] > 0).any()] or ["step"]
     if len(analyses) < 2:
-        figures = [(plot_loss_curves(curves, x, ylabel=ylabel), f"Against {captions.get(x, x)}.") for x in along]
+        figures = [(draw(curves, x), captions.get(x, "Against steps.")) for x in along]
     else:
-        parts = {
-            a.name: curves[
-                curves["run_id"].isin(a.runs["run_id"]) if subject.is_sweep else curves.index.isin(a.runs.index)
-            ]
-            for a in analyses
-        }
-        figures = [(plot_loss_curves(rows, along[0], ylabel=ylabel), name) for name, rows in parts.items() if len(rows)]
+        parts = {a.name: subject.curves_of(a.runs) for a in analyses}
+        figures = [(draw(rows, along[0]), name) for name, rows in parts.items() if (rows["loss"] > 0).any()]
     text = "A line for each run, with a dot at its end."
     if subject.is_sweep:
-        text += " Each point is the mean training loss since the one before. The laws use the final validation loss."
+        text += " These are training losses, smoothed; the laws are fitted to the final validation loss."
     return Section("Loss curves", [text], figures)
 
 
@@ -86,7 +80,7 @@ def frontier(subject: Subject, analyses: Analyses) -> Section | None:
     figures = []
     for analysis in analyses:
         if plans := analysis.plans:
-            figure = _restyled(plot_frontier(analysis.best, plans.frontier, plans.forecast.predictions), "flops")
+            figure = _restyled(plot_frontier(analysis.best, plans.frontier, plans.forecast.predictions))
             mark_extrapolation(figure.axes[0], analysis.best["flops"].max())
             figures.append((figure, analysis.label(f"The forecast is {plans.forecast.method}.")))
     text = (
@@ -126,19 +120,19 @@ def allocation(subject: Subject, analyses: Analyses) -> Section | None:
 def law(subject: Subject, analyses: Analyses) -> Section | None:
     paragraphs, figures, rows = [], [], []
     for analysis in analyses:
-        if analysis.too_few:
+        if analysis.too_few and not subject.expected:
             paragraphs.append(analysis.label(f"Too few runs: {analysis.too_few}"))
         if not (fitted := analysis.law):
             continue
         paragraphs.append(analysis.label(_equation(fitted)))
         if len(analyses) == 1:
-            figures.append((_restyled(fitted.plot(), "flops"), "The runs, and this law's best loss for each budget."))
-        figure = _restyled(plot_residuals(fitted.residuals), "flops")
+            figures.append((_restyled(fitted.plot()), "The runs, and this law's best loss for each budget."))
+        figure = _restyled(plot_residuals(fitted.residuals))
         figures.append((figure, analysis.label("Residuals. A slope or a bend means that the law will drift.")))
         names = list(fitted.coefficients)
-        rows.append((analysis.name, {"": "Value"} | {name: f"{fitted.coefficients[name]:.4g}" for name in names}))
+        rows.append((analysis.name, {"": "Value"} | {name: _number(fitted.coefficients[name]) for name in names}))
         if fitted.intervals:
-            ends = {name: "{:.3g} to {:.3g}".format(*fitted.intervals[name]) for name in names}
+            ends = {name: " to ".join(map(_number, fitted.intervals[name])) for name in names}
             rows.append((analysis.name, {"": "90% interval"} | ends))
     if figures:
         paragraphs.append(
@@ -148,10 +142,14 @@ def law(subject: Subject, analyses: Analyses) -> Section | None:
     return Section("The Chinchilla law", paragraphs, figures, _table(rows)) if paragraphs else None
 
 
+def _number(value: float) -> str:
+    return f"{value:.4g}".replace("e+0", "e").replace("e+", "e")
+
+
 def _equation(fitted: Law) -> str:
-    c = fitted.coefficients
+    c = {name: _number(value) for name, value in fitted.coefficients.items()}
     return (
-        f"`L = {c['E']:.4g} + {c['A']:.4g} / N^{c['alpha']:.4g} + {c['B']:.4g} / D^{c['beta']:.4g}` fits "
+        f"`L = {c['E']} + {c['A']} / N^{c['alpha']} + {c['B']} / D^{c['beta']}` fits "
         f"{fitted.n_runs:,} runs with a mean error of {fitted.mean_error:.2%}, where N is parameters and D is tokens."
     )
 
@@ -201,21 +199,19 @@ def backtest(subject: Subject, analyses: Analyses) -> Section | None:
 SECTIONS = (expectation, recipes, loss_curves, isoflops, frontier, allocation, law, sensitivity, backtest)
 
 
-def _table(rows: Iterable[tuple[str, dict[str, object]] | tuple[str, dict[str, str]]]) -> pd.DataFrame | None:
+def _table(rows: Iterable[tuple[str, Mapping[str, object]]]) -> pd.DataFrame | None:
     table = pd.DataFrame([({"Recipe": name} if name else {}) | dict(row) for name, row in rows])
     return table if len(table) else None
 
 
-def _restyled(figure: Figure, x: str) -> Figure:
+def _restyled(figure: Figure) -> Figure:
     """A law's figure with the ticks and the colours of its neighbours on the page."""
     ax = figure.axes[0]
-    round_ticks(ax.xaxis, x)
+    round_ticks(ax.xaxis, "flops")
     if ax.get_yscale() == "log":
         round_ticks(ax.yaxis, "loss")
     for dots in ax.collections:
-        if dots.get_array() is not None:
+        if dots.colorbar:
             dots.set_cmap(SHADES)
-    for bar in figure.axes[1:]:
-        bar.spines[:].set_visible(False)
-        bar.set_box_aspect(30)
+            mark_bar(dots.colorbar, np.asarray(dots.get_array()), "params")
     return figure

@@ -38,6 +38,11 @@ class Subject:
         """Whether these are runs of the kind to which laws are fitted."""
         return {"params", "tokens", "flops", "loss"} <= set(self.runs.columns)
 
+    def curves_of(self, runs: pd.DataFrame) -> pd.DataFrame:
+        if self.is_sweep:
+            return self.curves[self.curves["run_id"].isin(runs["run_id"])]
+        return self.curves[self.curves.index.isin(runs.index)]
+
 
 def sweep_subject(
     plan: Plan, survey: Survey, columns: Mapping[str, str] | None = None, where: str | None = None
@@ -69,19 +74,18 @@ def curves_table(standings: Sequence[Standing]) -> pd.DataFrame:
     ended = {s.cell.facts.run_id: (s, s.result.outcome.curve) for s in standings if s.result}
     drawn = [(standing, curve) for standing, curve in ended.values() if curve.get("loss")]
     lengths = [len(curve["loss"]) for _, curve in drawn]
-    facts = [(s.cell.facts, s.cell.variant, s.status) for s, _ in drawn]
-    each = pd.DataFrame(
-        [
-            (f.run_id, variant, status, f.columns.get("params"), f.flops, f.columns.get("tokens"))
-            for f, variant, status in facts
-        ],
-        columns=["run_id", "variant", "status", "params", "flops", "length"],
-    ).astype({"params": float, "flops": float, "length": float})
-    table = each.loc[each.index.repeat(lengths)].reset_index(drop=True)
+    each = pd.DataFrame([_constants(standing) for standing, _ in drawn], columns=[*CURVE_COLUMNS[:4], "per_token"])
+    table = each.astype({"params": float}).loc[each.index.repeat(lengths)].reset_index(drop=True)
     names = dict.fromkeys(["step", "tokens", "lr", "loss", *(name for _, curve in drawn for name in curve)])
     for name in names:
         parts = [curve.get(name, [np.nan] * length) for (_, curve), length in zip(drawn, lengths, strict=True)]
         table[name] = np.concatenate([[], *parts])
     if "flops" not in names:
-        table["flops"] *= table["tokens"] / table["length"]
+        table["flops"] = table["tokens"] * table["per_token"].astype(float)
     return table[list(dict.fromkeys([*CURVE_COLUMNS, *names]))]
+
+
+def _constants(standing: Standing) -> tuple[object, ...]:
+    facts = standing.cell.facts
+    per_token = facts.flops / float(facts.columns.get("tokens") or np.nan)
+    return facts.run_id, standing.cell.variant, standing.status, facts.columns.get("params"), per_token

@@ -28,6 +28,27 @@ def between(low: float, high: float) -> str:
     return " to ".join(dict.fromkeys(map(format_count, (low, high))))
 
 
+def opening(subject: Subject, analyses: Sequence[Analysis], budget: float, own: Sequence[str]) -> list[str]:
+    """The answer. For a task without laws, that is what its `own` first section opens with."""
+    said = list(answer(analyses, budget) if analyses else own)
+    if subject.expected and analyses:  # such a sweep is one big run, and is rarely meant to give a law
+        said = [verdict(subject.runs, subject.expected), *(said if any(a.plans for a in analyses) else ())]
+    return [progress(subject), *said] if under_way(subject) else [*said, progress(subject)]
+
+
+def cards(subject: Subject, analyses: Sequence[Analysis]) -> list[tuple[str, str, str]]:
+    """The answer's figures, for a glance: a name, a value and a remark."""
+    if len(analyses) != 1 or subject.expected or not (plans := analyses[0].plans):
+        return []
+    run, near, largest = plans.predicted, plans.target.nearly_as_good, analyses[0].best["flops"].max()
+    return [
+        ("Compute", format_flops(run["flops"]), f"FLOPs; largest run {format_flops(largest)}"),
+        ("Parameters", format_count(run["params"]), f"{between(*near)} nearly as good" if near else "a guess"),
+        ("Tokens", format_count(run["tokens"]), f"{format_count(run['tokens'] / run['params'])} per parameter"),
+        ("Loss", format_loss(run["loss"]), f"90% range {format_loss(run['low'])} to {format_loss(run['high'])}"),
+    ]
+
+
 def progress(subject: Subject) -> str:
     """How many runs there are, and what became of them."""
     runs = subject.runs

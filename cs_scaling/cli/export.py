@@ -1,0 +1,34 @@
+"""`cs-scaling export`."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cs_scaling.cli.output import JsonFlag, print_json, print_warnings
+
+
+def export(
+    run: Annotated[str, typer.Argument(help="A run's id, its start or its folder; or a sweep, for its lowest loss.")],
+    out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="A new folder; by default the run's id.")] = None,
+    runs: Annotated[Path, typer.Option(metavar="DIR", help="The sweep's --out, where ids are found.")] = Path("runs"),
+    plugin: Annotated[
+        list[str] | None, typer.Option(metavar="MODULE", help="One of the grid file's plugins. Repeatable.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a finished run as a Hugging Face model folder, or say which option prevents it."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # reading weights needs no accelerator, and a sweep may hold it
+    from cs_scaling.study.export import export_run
+    from cs_scaling.sweep.tasks import import_plugin
+
+    for name in plugin or ():
+        import_plugin(name, Path.cwd())
+    exported = export_run(run, out, runs=runs)
+    print_warnings(exported.warnings)
+    if as_json:
+        print_json(asdict(exported))
+    else:
+        print(f"Wrote the run {exported.run_id} to {exported.folder}, as a {exported.architecture}.")

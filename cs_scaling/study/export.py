@@ -1,0 +1,183 @@
+"""A finished run as a Hugging Face model folder."""
+
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from cs_scaling.config.data import BYTES
+from cs_scaling.config.devices import Hardware
+from cs_scaling.config.execution import Execution
+from cs_scaling.config.training import TrainingConfig
+from cs_scaling.data.cache import Cache, NotPrepared
+from cs_scaling.data.paths import MissingFiles
+from cs_scaling.data.sources import shared_vocabulary, sources_of
+from cs_scaling.data.vocabulary import Vocabulary
+from cs_scaling.errors import InputError, did_you_mean
+from cs_scaling.files import scratch_beside, write_atomically
+from cs_scaling.runner import WEIGHTS, Result, Setting
+from cs_scaling.sweep.folder import load_plan
+from cs_scaling.sweep.store import Store
+from cs_scaling.sweep.survey import survey
+from cs_scaling.tasks.language import hugging_face
+from cs_scaling.train.language import LanguageRunner
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Exported:
+    run_id: str
+    folder: Path
+    architecture: str
+    warnings: tuple[str, ...]
+
+
+def export_run(
+    run: str | os.PathLike[str], out: str | os.PathLike[str] | None = None, *, runs: str | os.PathLike[str] = "runs"
+) -> Exported:
+    """Write a run's final weights, config and tokenizer into the new folder `out`, by default named for the run.
+
+    `run` is a run's id or the start of one, found under `runs`; or a run's folder; or a sweep's folder, which stands
+    for its run with the lowest loss.
+    """
+    store, run_id = _find(str(run), Path(runs))
+    folder = Path(out or run_id).expanduser()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists, and is left as it is. Give --out a new or an empty folder.")
+    result, config = _exportable(store, run_id)
+    vocabulary, warnings = _vocabulary(store, run_id, config)
+    settings = hugging_face.model_config(config, vocabulary.size, vocabulary.end_of_text)
+    origin = {"format": FORMAT, "run_id": run_id, "scores": result.outcome.scores}
+    origin["config"] = {name: value for name, value in result.config.items() if name != "data"}  # it has local paths
+    texts = {"config.json": json.dumps(settings, indent=2), "cs_scaling.json": json.dumps(origin, indent=2)}
+    if definition := vocabulary.tokenizer_json():
+        texts |= hugging_face.tokenizer_files(definition, vocabulary.end_of_text, config)
+    else:
+        warnings.append("The run's token files name no tokenizer, so the folder has none.")
+    _write(folder, texts, hugging_face.tensors(config, _weights(store, run_id, vocabulary.size), vocabulary.size))
+    return Exported(run_id, folder, settings["architectures"][0], tuple(warnings))
+
+
+def _find(run: str, root: Path) -> tuple[Store, str]:
+    path = Path(os.path.realpath(os.path.expanduser(run)))  # noqa: PTH111 - pathlib's raises for an unknown user
+    if os.path.isfile(path / "plan.json"):  # noqa: PTH113 - pathlib's raises for a long name
+        store = Store(path.parent)
+        return store, _best_of(store, path.name)
+    if path.parent.name == "store" and (path.parent.parent / "store.json").is_file():
+        root, run = path.parent.parent, path.name
+    store = Store(root)
+    if run in store.sweeps():
+        return store, _best_of(store, run)
+    known = sorted(folder.name for folder in store.root.glob("store/r*"))
+    matches = [run_id for run_id in known if run and run_id.startswith(run)]
+    if len(matches) == 1:
+        return store, matches[0]
+    if matches:
+        raise InputError(f"{len(matches)} runs start with {run!r}, such as {', '.join(matches[:3])}. Give more of it.")
+    if not known:
+        raise InputError(f"{root} holds no runs. Give --runs the folder that was the sweep's --out.")
+    hint = did_you_mean(run, [*store.sweeps(), *(known if len(known) <= 10 else ())]) if store.sweeps() else ""
+    raise InputError(f"{root} has no run {run!r}. Give a run_id from results.csv, or a sweep's folder. {hint}".strip())
+
+
+def _best_of(store: Store, sweep: str) -> str:
+    plan = load_plan(store, sweep)
+    _require_language(plan.task, f"The sweep {sweep}")
+    losses = {
+        standing.cell.facts.run_id: float(standing.result.outcome.scores["loss"] or 0)
+        for standing in survey(plan, store).standings
+        if standing.result and standing.status == "done"
+    }
+    if not losses:
+        raise InputError(f"The sweep {sweep} has no finished run yet. `cs-scaling status` shows where it stands.")
+    return min(losses, key=losses.__getitem__)
+
+
+def _require_language(task: str, what: str) -> None:
+    if task != "language_model":
+        raise InputError(f"{what} has task: {task}, and only a language_model can be exported.")
+
+
+def _exportable(store: Store, run_id: str) -> tuple[Result, TrainingConfig]:
+    if (result := store.run(run_id).result()) is None:
+        raise InputError(f"The run {run_id} has not finished. Run its sweep again, and then export it.")
+    _require_language(result.task, f"The run {run_id}")
+    if result.outcome.status != "done":
+        raise InputError(f"The run {run_id} diverged, so it has no weights: {result.outcome.reason}.")
+    try:
+        config = TrainingConfig.model_validate(result.config)
+    except ValueError as error:
+        raise InputError(
+            f"The run {run_id} has a config that cannot be read here. If its grid file names plugins, give each "
+            f"with --plugin. {error}"
+        ) from error
+    if found := hugging_face.obstacles(config):
+        listed = "".join(f"\n  {obstacle}" for obstacle in found)
+        raise InputError(f"The run {run_id} cannot be exported exactly. To export a run, train it without:{listed}")
+    return result, config
+
+
+def _vocabulary(store: Store, run_id: str, config: TrainingConfig) -> tuple[Vocabulary, list[str]]:
+    """The run's vocabulary, from what is already prepared, with a warning if that may no longer be what it saw."""
+    try:
+        vocabulary = shared_vocabulary(sources_of(config.data), Cache(store.data, dry_run=True))
+    except (NotPrepared, MissingFiles) as error:
+        raise InputError(
+            f"The run {run_id}'s tokenizer cannot be found, since its data has moved or changed. Put the data back, "
+            f"and run the sweep again, which trains nothing. {error}".strip()
+        ) from error
+    if vocabulary.definition == BYTES:
+        return vocabulary, []
+    anywhere = Setting(Execution(), Hardware("cpu", "cpu", 1, 1e18), store.data, dry_run=True)
+    if LanguageRunner(anywhere).describe(config).run_id == run_id:
+        return vocabulary, []
+    return vocabulary, [
+        "The run's data or tokenizer is missing, or has changed since it was trained. The folder has the tokenizer "
+        "as it is now; check that it is still the right one."
+    ]
+
+
+def _weights(store: Store, run_id: str, vocab_size: int) -> dict[str, np.ndarray]:
+    if (outputs := store.run(run_id).weights()) is None:
+        raise InputError(
+            f"The run {run_id}'s weights were not kept. Set execution.keep.weights: all, and train it in another --out."
+        )
+    from cs_scaling.models.transformer import VOCAB_MULTIPLE
+    from cs_scaling.train.checkpoints import DamagedCheckpointError, load_weights
+
+    try:
+        weights = load_weights(outputs / WEIGHTS)
+    except InputError:
+        raise
+    except (DamagedCheckpointError, FileNotFoundError, ValueError, KeyError) as error:
+        raise InputError(
+            f"{outputs / WEIGHTS} is damaged: {error}. Remove {store.run(run_id).folder}, and run the sweep again."
+        ) from error
+    if not 0 <= len(weights["head"]) - vocab_size < VOCAB_MULTIPLE:
+        raise InputError(f"The run {run_id} was not trained on {vocab_size:,} tokens. Put its own tokenizer back.")
+    return weights
+
+
+def _write(folder: Path, texts: dict[str, str], tensors: hugging_face.Tensors) -> None:
+    """The folder appears whole, or not at all."""
+    folder = folder.resolve()
+    scratch = scratch_beside(folder)
+    try:
+        for name, text in texts.items():
+            write_atomically(scratch / name, text)
+        save_file(tensors, scratch / "model.safetensors", metadata={"format": "pt"})
+        shutil.copymode(scratch / "config.json", scratch / "model.safetensors")  # the library leaves it private
+        if not folder.exists():
+            scratch.rename(folder)
+        for file in scratch.glob("*"):  # into an empty folder, which may be where the user's shell is
+            shutil.move(file, folder)
+    except SafetensorError as error:
+        raise OSError(f"{folder} could not be written: {error}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,40 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+
+from cs_scaling import plots
+from cs_scaling.plots.scales import power_of_ten
+from tests.laws.ladders import best_size, isoflop_runs
+
+FLOPS = np.geomspace(1e18, 1e21, 4)
+
+
+def test_isoflop_has_a_line_for_each_budget_on_the_axes_that_it_is_given():
+    runs, ax = isoflop_runs(), Figure().add_subplot()
+    assert plots.plot_isoflop(runs, ax=ax) is ax.figure
+    lines = [line.get_ydata().tolist() for line in ax.lines if line.get_linestyle() == "-"]
+    assert lines == runs["loss"].to_numpy().reshape(4, 5).tolist()
+
+
+def test_the_allocation_states_its_exponents():
+    best = pd.DataFrame({"flops": FLOPS, "params": best_size(FLOPS), "tokens": FLOPS / 6 / best_size(FLOPS)})
+    labels = plots.plot_allocation(best, largest=1e20).axes[0].get_legend_handles_labels()[1]
+    assert labels == [
+        "Tokens, growing as compute^0.52",
+        "Parameters, growing as compute^0.48",
+        "Beyond the largest run",
+    ]
+
+
+def test_a_recipes_name_is_not_read_as_mathematics():
+    figure = plots.plot_frontiers({r"_costs $\bad{ or $2": pd.DataFrame({"flops": FLOPS, "loss": [4, 3, 2.5, 2.2]})})
+    figure.savefig(io.BytesIO(), format="pdf")
+    assert len(figure.axes[0].get_legend().get_texts()) == 1
+
+
+@pytest.mark.parametrize(("value", "text"), [(1e18, "10¹⁸"), (3.2e9, "3.2×10⁹"), (9.999e20, "10²¹"), (2e-3, "2×10⁻³")])
+def test_powers_of_ten_are_written_as_in_print(value, text):
+    assert power_of_ten(value) == text

@@ -1,0 +1,72 @@
+import shutil
+
+import pandas as pd
+import pytest
+
+from cs_scaling.report import write_report
+from tests.laws.ladders import ladder
+
+HOSTILE = "</script><img src=x onerror=\"document.title='run'\"> $\\frac{ 模型 {{ 7*7 }}"
+
+
+@pytest.fixture(scope="module")
+def opened(tmp_path_factory):
+    """A report of a synthetic table in a browser with no network, and all that the page asked for or complained of."""
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        pytest.skip("there is no chromium or google-chrome on PATH")
+    playwright = pytest.importorskip("playwright.sync_api")
+    runs = ladder(sizes=4, lengths=3, noise=0.002).assign(status="done", **{HOSTILE: [HOSTILE, "plain"] * 6})
+    runs = pd.concat([runs, runs[:1].assign(status="failed", loss=None)], ignore_index=True)
+    path = tmp_path_factory.mktemp("browser") / "report.html"
+    write_report(runs.assign(study=HOSTILE), path, by="study")
+    with playwright.sync_playwright() as driver:
+        page, heard = driver.chromium.launch(executable_path=program).new_page(offline=True), []
+        page.on("request", lambda request: heard.append(request.url))
+        page.on("console", lambda message: heard.append(message.text))
+        page.on("pageerror", lambda error: heard.append(str(error)))
+        page.goto(path.as_uri())
+        yield page, [each for each in heard if each != path.as_uri() and not each.startswith("data:")]
+
+
+def column(page, number):
+    return page.locator(f"#runs tbody tr:visible td:nth-child({number})").all_inner_texts()
+
+
+def test_it_shows_the_answer_and_every_figure_offline(opened):
+    page, heard = opened
+    assert heard == []
+    assert "and expect a loss of" in page.locator(".lead").inner_text()
+    widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+    assert len(widths) == 6
+    assert min(widths) > 0
+    for link in page.locator("nav a").all():
+        assert page.locator(f"{link.get_attribute('href')} h2").inner_text() == link.inner_text()
+
+
+def test_users_text_stays_text(opened):
+    page, _ = opened
+    assert page.title() == "Scaling study · scaling report"
+    assert page.locator("script").count() == 1
+    assert HOSTILE in page.locator("#runs th").all_inner_texts()
+    assert HOSTILE in page.locator("#runs td").all_inner_texts()
+    assert page.locator("figcaption").first.inner_text().startswith(HOSTILE)
+
+
+def test_runs_sort_by_value_and_filter_by_words(opened):
+    page, _ = opened
+    page.get_by_role("button", name="tokens").click()
+    assert list(dict.fromkeys(column(page, 4))) == ["500M", "1B", "2B"]
+    page.get_by_role("button", name="tokens").click()
+    assert column(page, 4)[0] == "2B"
+    page.get_by_label("Filter the rows").fill("FAILED 20m")
+    assert column(page, 1) == ["13"]
+    page.get_by_label("Filter the rows").fill("")
+    assert len(column(page, 1)) == 13
+
+
+@pytest.mark.parametrize("width", [360, 1400])
+def test_the_page_never_scrolls_sideways(opened, width):
+    page, _ = opened
+    page.set_viewport_size({"width": width, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -1,0 +1,195 @@
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from cs_scaling import InputError, run_sweep
+from cs_scaling.plots.section import Section
+from cs_scaling.report import Expected, load_curves, write_report, write_sweep_report
+from cs_scaling.sweep.survey import Standing
+from cs_scaling.units import parse_number
+from tests.conftest import ROOT
+from tests.laws.ladders import best_size, chinchilla
+from tests.report.pages import Page
+from tests.report.synthetic import SyntheticRunner, grid, standing
+
+LOSS = chinchilla(2e7, 5e8)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """Five sizes by five lengths at four rates, of which the highest diverges, and one run that fails."""
+    root = tmp_path_factory.mktemp("tuned")
+    ladder = grid(axes={"optimizer.peak_value": [5e-4, 1e-3, 2e-3, 2e-2]})
+    variants = [{"grid": ladder.pop("grid")}, {"size": 123_456, "fails": True, "warning": "The corpus is tiny."}]
+    with pytest.warns(UserWarning):
+        run_sweep(ladder | {"variants": variants}, root, progress=False)
+    return root
+
+
+@pytest.fixture
+def single(tmp_path):
+    """The plan and survey of three seeds of one run, and the path of its report."""
+    run_sweep(grid(1, 1, {"seed": [0, 1, 2]}), tmp_path, progress=False)
+    return *standing(tmp_path), tmp_path / "synthetic" / "report.html"
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """For tests of the words, which need not wait for figures."""
+    monkeypatch.setattr("cs_scaling.report.page.SECTIONS", ())
+
+
+def test_it_opens_with_the_best_run_under_the_planted_law(tuned):
+    page = Page(tuned / "synthetic" / "report.html")
+    lead = r"For (\S+) FLOPs, 10 times the largest run, train (\S+) parameters on (\S+) tokens, and expect a loss of"
+    found = re.search(rf"Scaling report synthetic {lead} (\S+) \(90% range (\S+) to (\S+)\)", page.text)
+    flops, params, tokens, loss, low, high = (float(parse_number(number)) for number in found.groups())
+    assert flops == pytest.approx(10 * 6 * 3.2e8 * 8e9, rel=0.03)
+    assert (params, 6 * params * tokens) == pytest.approx((best_size(flops), flops), rel=0.02)
+    assert low < loss == pytest.approx(chinchilla(params, tokens), rel=0.001)
+    assert loss < high
+    assert "L = 1.7 + 420 / N^0.33 + 1100 / D^0.31 fits 25 runs with a mean error of 0.00%" in page.text
+
+
+def test_it_has_every_section_and_the_plans_warnings(tuned):
+    page = Page(tuned / "synthetic" / "report.html")
+    assert page.titles == [
+        "Read with care", "Loss curves", "IsoFLOP curves", "The frontier", "Allocation", "The Chinchilla law",
+        "Rate sensitivity", "Backtest", "Audit", "Runs",
+    ]  # fmt: skip
+    assert "The corpus is tiny." in page.text
+    assert "could not be made" not in page.text
+
+
+def test_every_run_is_listed_with_its_status_and_why_it_is_not_fitted(tuned):
+    page = Page(tuned / "synthetic" / "report.html")
+    assert "75 of 101 runs done, 25 diverged, 1 failed" in page.text
+    assert [row["row"] for row in page.runs] == [str(number) for number in range(1, 102)]
+    notes = {(row["status"], row["lr"]): row["note"] for row in page.runs}
+    assert notes["done", "0.001"] == ""
+    assert "another rate" in notes["done", "0.002"]
+    assert notes["diverged", "0.02"] == "the loss became nan at step 3"
+    assert "the node went away" in notes["failed", "0.001"]
+
+
+def test_curves_come_as_one_long_table(tuned):
+    curves = load_curves(tuned / "synthetic")
+    assert curves.groupby("status")["run_id"].agg(["nunique", "size"]).to_numpy().tolist() == [[25, 75], [75, 7500]]
+    assert curves["flops"].to_numpy() == pytest.approx(6 * curves["params"] * curves["tokens"])
+    best = curves.loc[curves["loss"].idxmin()]
+    assert (best["params"], best["tokens"], best["loss"]) == pytest.approx((3.2e8, 8e9, chinchilla(3.2e8, 8e9)))
+
+
+def test_a_report_that_is_up_to_date_loads_no_library_to_say_so(tuned):
+    script = (
+        "import sys; from pathlib import Path; from cs_scaling.report import write_sweep_report;"
+        "from cs_scaling.sweep.folder import open_sweeps; from cs_scaling.sweep.survey import survey;"
+        "store, [plan] = open_sweeps(sys.argv[1]); path = store.root / plan.name / 'report.html';"
+        "print(write_sweep_report(plan, survey(plan, store), path)[0]);"
+        "print(sorted({'matplotlib', 'pandas', 'jinja2', 'cs_scaling.laws'} & set(sys.modules)))"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tuned], capture_output=True, text=True, check=True, cwd=ROOT)
+    answer, loaded = done.stdout.splitlines()
+    assert answer in Page(tuned / "synthetic" / "report.html").text
+    assert loaded == "[]"
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_it_is_made_again_when_the_page_the_plan_or_the_code_changes(single, monkeypatch):
+    plan, survey, path = single
+    for damage in (path.unlink, lambda: path.write_text("<html>"), lambda: path.with_suffix(".json").write_text("{")):
+        damage()
+        write_sweep_report(plan, survey, path)
+        assert len(Page(path).runs) == 3
+    plan = replace(plan, warnings=("Something new.",))
+    write_sweep_report(plan, survey, path)
+    assert "Something new." in Page(path).text
+
+    made = path.stat().st_ino
+    write_sweep_report(plan, survey, path)
+    assert path.stat().st_ino == made
+    monkeypatch.setattr("cs_scaling.report.record._code_hash", lambda: "the next release")
+    write_sweep_report(plan, survey, path)
+    assert path.stat().st_ino != made
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_record_of_a_newer_format_is_refused_untouched(single):
+    record = single[2].with_suffix(".json")
+    record.write_text(newer := json.dumps({"format": 99}))
+    with pytest.raises(InputError, match="format 99"):
+        write_sweep_report(*single)
+    assert record.read_text() == newer
+
+
+def test_too_few_runs_are_said_to_be_with_what_to_add(single):
+    page = Page(single[2])
+    assert f"There are too few runs for a law. The lowest loss is {LOSS:.4g}, from 20M parameters" in page.text
+    assert "needs at least 3 model sizes, and the usable runs have 1. Add runs" in page.text
+    assert "could not be made" not in page.text
+
+
+@pytest.mark.parametrize("done", [0, 1])
+def test_a_sweep_under_way_says_so_first(single, done):
+    plan, survey, path = single
+    waiting = [
+        Standing(s.cell, status) for s, status in zip(survey.standings, ["pending"] * 2 + ["running"], strict=True)
+    ]
+    answer = write_sweep_report(plan, replace(survey, standings=(*survey.standings[:done], *waiting[done:])), path)
+    assert answer[0].startswith(f"The sweep is not finished: {done} of 3 runs done, 1 running, {2 - done} pending.")
+    assert [row["status"] for row in Page(path).runs][1:] == ["pending", "running"]
+    assert "could not be made" not in Page(path).text
+
+
+@pytest.mark.usefixtures("undrawn")
+@pytest.mark.parametrize(
+    ("forecast", "verdict"), [(LOSS / 1.01, "held: .* 1.00% above"), (LOSS / 0.95, "missed: .* 5.00% below")]
+)
+def test_a_recorded_forecast_is_judged_by_the_mean_of_the_seeds(single, forecast, verdict):
+    [first, *_] = write_sweep_report(*single, Expected(forecast, 0.98 * forecast, 1.02 * forecast))
+    assert re.match(f"The forecast {verdict} the forecast of {forecast:.4g}", first)
+    assert f"the mean loss of 3 runs is {LOSS:.4g}" in first
+
+
+def test_a_later_report_still_knows_the_forecast_until_the_grid_drops_it(single):
+    path = single[2]
+    answer = write_sweep_report(*single, Expected(LOSS, LOSS - 0.1, LOSS + 0.1))
+    path.unlink()
+    assert write_report(path.parent, path) == answer
+    assert Page(path).titles[0] == "The recorded forecast"
+    assert "forecast" not in write_sweep_report(*single)[0]
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_fit_or_a_section_that_breaks_is_a_warning_and_the_rest_stands(single, monkeypatch):
+    monkeypatch.setattr("cs_scaling.report.analysis.fit", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(SyntheticRunner, "sections", lambda *_: [][0])
+    write_report(single[2].parent, single[2])
+    page = Page(single[2])
+    assert "The law could not be made: ZeroDivisionError" in page.text
+    assert "The task's own sections could not be made: IndexError" in page.text
+    assert len(page.runs) == 3
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_task_adds_its_own_sections_as_text(single, monkeypatch):
+    def sections(runs, results):
+        return [Section("<i>Own</i>", [f"{len(results)} <b>results</b>"], table=runs[["seed"]] + 40)]
+
+    monkeypatch.setattr(SyntheticRunner, "sections", sections)
+    write_report(single[2].parent, single[2])
+    assert "<i>Own</i> 3 <b>results</b> seed 40 41 42" in Page(single[2]).text
+
+
+def test_two_optimizers_get_a_law_each(tmp_path):
+    run_sweep(grid(4, 3, {"optimizer.kind": ["adamw", "muon"]}), tmp_path, progress=False)
+    page = Page(tmp_path / "synthetic" / "report.html")
+    assert "muon has the lowest forecast loss of 2 recipes" in page.text
+    assert "adamw: L = 1.7 + 420 / N^0.33" in page.text
+    assert f"muon: L = 1.7 + {420 / 1.5**0.33:.4g} / N^0.33" in page.text
+    assert [row["recipe"] for row in page.runs] == ["adamw", "muon"] * 12
+    assert "could not be made" not in page.text
