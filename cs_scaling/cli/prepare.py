@@ -1,4 +1,4 @@
-"""`cs-scaling prepare`: tokenize a corpus once."""
+"""`cs-scaling prepare`: tokenize a corpus once, or turn ClimateBench's files into samples."""
 
 import json
 import os
@@ -20,7 +20,9 @@ _LOG_SECONDS = 10
 
 
 def prepare(
-    inputs: Annotated[list[str], typer.Argument(help="Files, folders or globs of text, JSON Lines or Parquet.")],
+    inputs: Annotated[
+        list[str], typer.Argument(help="Files, folders or globs of text, JSON Lines, Parquet or ClimateBench's NetCDF.")
+    ],
     out: Annotated[Path, typer.Option(help="The folder to write.")],
     tokenizer: Annotated[
         str, typer.Option(help="bytes, bpe (trained on the text), a Hugging Face name, or a tokenizer.json.")
@@ -28,9 +30,55 @@ def prepare(
     vocab_size: Annotated[str | None, typer.Option(help="Of --tokenizer bpe; 4096 by default.")] = None,
     text_field: Annotated[str, typer.Option(help="The key or column that holds the text.")] = "text",
     workers: Annotated[int | None, typer.Option(min=1, help="The tokenizer's threads; one a core by default.")] = None,
+    train: Annotated[
+        list[str] | None, typer.Option(help="ClimateBench experiments to train on; the paper's six by default.")
+    ] = None,
+    validation: Annotated[list[str] | None, typer.Option(help="ClimateBench experiments to hold out.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Turn text into a token store. If it is interrupted, run it again: it goes on where it stopped."""
+    """Turn text into a token store, or ClimateBench into NPZ files. Interrupted text goes on where it stopped."""
+    from cs_scaling.data.climate.netcdf import netcdf_files
+
+    if not (netcdf := netcdf_files(inputs)):
+        if train or validation:
+            raise InputError("--train and --validation are for ClimateBench, and no inputs_*.nc file was found.")
+        _prepare_text(inputs, out, tokenizer, vocab_size, text_field, workers, as_json)
+    elif (tokenizer, vocab_size, text_field) != ("bytes", None, "text"):
+        raise InputError("These are ClimateBench's files; --tokenizer, --vocab-size and --text-field are for text.")
+    else:
+        _prepare_climate(netcdf, out, _names(train), _names(validation), as_json)
+
+
+def _names(options: list[str] | None) -> list[str]:
+    return ",".join(options or ()).replace(",", " ").split()
+
+
+def _prepare_climate(files: dict[str, Path], out: Path, train: list[str], validation: list[str], as_json: bool) -> None:
+    from cs_scaling.data.climate.netcdf import prepare_climate
+
+    with _showing_progress() as progress:
+        prepared = prepare_climate(files, out, train, validation, progress)
+    print_warnings(prepared.warnings)
+    if as_json:
+        print_json(asdict(prepared))
+        return
+    for split, windows in prepared.windows.items():
+        each = ", ".join(f"{name} {count}" for name, count in windows.items())
+        print(
+            f"{out / split}.npz holds {sum(windows.values())} windows of {prepared.height} × {prepared.width}: {each}."
+        )
+    print(f"In a grid file:  data: {{kind: npz, path: {json.dumps(str(out.absolute()), ensure_ascii=False)}}}")
+
+
+def _prepare_text(
+    inputs: list[str],
+    out: Path,
+    tokenizer: str,
+    vocab_size: str | None,
+    text_field: str,
+    workers: int | None,
+    as_json: bool,
+) -> None:
     from pydantic import ValidationError
 
     from cs_scaling.config.data import TextFiles
