@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +20,9 @@ _HEAD_LINES = 50
 _MEANS_LENGTH = re.compile(r"((response|completion|output|generation|num|n) )*(len|lengths?|tokens|durations?|seconds)")
 _SUMMARY = re.compile(r"(grand )?totals?:?|sum|mean|average|-{3,}", re.IGNORECASE)
 _NUMERIC = re.compile(r"[+-]?[.,]?\d[\d.,_'’\s]*(e[+-]?\d+)?", re.IGNORECASE)
-_VALUE = re.compile(rf"{_NUMERIC.pattern}|nan|[+-]?inf", re.IGNORECASE)
+_VALUE = re.compile(rf"{_NUMERIC.pattern}|nan|[+-]?inf|n/?a|null|#.+[!?]|#n/a|\S+ \d+\.\d+", re.IGNORECASE)
+"""What stands where a number should, and so is never passed over as a header."""
+_REMARK = re.compile(r"^(```|//|#(?!\S+[!?]$|N/A|[,;\t])).*", re.MULTILINE)
 _WRITTEN_WITH = {
     ".": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?(e[+-]?\d+)?", re.IGNORECASE),
     ",": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?(e[+-]?\d+)?", re.IGNORECASE),
@@ -44,7 +47,7 @@ def read_lengths(path: Path, column: str | None = None) -> np.ndarray:
     if magic in (b"\x93NUM", b"PAR1"):
         unit, places, cells = _binary_cells(path, magic == b"PAR1", column)
     else:
-        text = read_text(path, MAX_BYTES).strip("\ufeff\x1a\0")
+        text = _REMARK.sub("", unicodedata.normalize("NFKC", read_text(path, MAX_BYTES).strip("\ufeff\x1a\0")))
         reader = _json_cells if re.match(r"\s*[\[{]", text) else _delimited_cells
         unit, places, cells = reader(text, path, column)
     if not len(cells):
@@ -121,17 +124,19 @@ def _rows(text: str, delimiter: str, path: Path) -> list[tuple[int, list[str]]]:
         rows = [(reader.line_num, [cell.strip().strip("\ufeff\u200b") for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}. Write one length to a line.") from error
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
+    return [(line, cells) for line, cells in rows if any(cells)]
 
 
 def _delimited_cells(text: str, path: Path, column: str | None) -> Cells:
-    head = [line for line in text.split("\n", _HEAD_LINES)[:_HEAD_LINES] if re.search(r"\d", line) and line[0] != "#"]
+    head = [line for line in text.split("\n", _HEAD_LINES)[:_HEAD_LINES] if re.search(r"\d", line)]
     delimiter = next((mark for mark in "\t;|" if 2 * sum(mark in line for line in head) > len(head)), ",")
     rows = _rows(text, delimiter, path)
     first = next((i for i, (_, cells) in enumerate(rows) if any(map(_VALUE.fullmatch, cells))), len(rows))
-    # Of the lines above the first number, the last of the widest: a title is narrower.
-    header = max((cells for _, cells in reversed(rows[:first])), key=len, default=[])
-    if not header and len(rows) > 1 and delimiter == "," and all(len(cells) == 2 for _, cells in rows):
+    # Of the lines above the first number, the last with the most words: a title has fewer, as has a row of units.
+    header = max(
+        (cells for _, cells in reversed(rows[:first])), key=lambda row: sum(map(bool, map(_words, row))), default=[]
+    )
+    if not header and len(rows) > 1 and delimiter == "," and all(len(cells) == 2 and cells[1] for _, cells in rows):
         raise InputError(f"{path}: are these two columns, or decimal commas? Add a header that names each column.")
     if len(header) < 2 and len(rows) > first + 1 and delimiter == "," and not any('"' in line for line in head):
         rows = [(line, [",".join(cells).rstrip(",")]) for line, cells in rows]  # one column, so commas are in numbers
