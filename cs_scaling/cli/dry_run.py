@@ -1,15 +1,112 @@
 """What `sweep --dry-run` prints."""
 
-from dataclasses import asdict
+from pathlib import Path
 
-from cs_scaling.cli.output import print_json, print_warnings
+from cs_scaling.cli.output import print_json, print_table, print_warnings
+from cs_scaling.study.doubts import number
 from cs_scaling.study.pricing import Price
+from cs_scaling.study.timing import Time
+from cs_scaling.sweep.survey import Standing
+from cs_scaling.units import format_bytes, format_count, format_duration
+
+MOST_LISTED = 24
+_COLUMNS = ("params", "tokens", "batch_tokens", "steps", "lr")
 
 
-def show_price(price: Price, results: str, as_json: bool) -> None:
-    print_warnings(price.warnings)
+def show_price(price: Price, results: Path, as_json: bool) -> None:
+    standings = price.survey.standings
+    cached = sum(standing.result is not None for standing in standings)
     if as_json:
-        print_json({"trained": 0, "diverged": 0, "failed": 0, "flops_spent": 0, "results": results} | asdict(price))
-        return
-    print(f"{price.runs} runs, of which the store holds {price.cached}.")
-    print(f"{price.flops_requested:.3g} FLOPs asked for, {price.flops_to_spend:.3g} to spend.")
+        print_json(_as_json(price, cached, results))
+    else:
+        _list_runs(
+            sorted(standings, key=lambda s: (number(s.cell, "params"), s.cell.facts.flops, number(s.cell, "lr")))
+        )
+        print(*(f"\n{routing}\n" for routing in price.routings), sep="")
+        print(f"Runs:    {len(standings):,}, of which the store holds {cached:,}. Nothing was written.")
+        _show_costs(price)
+    print_warnings(price.warnings)
+
+
+def _as_json(price: Price, cached: int, results: Path) -> dict[str, object]:
+    time = price.time
+    return {
+        "runs": len(price.survey.standings),
+        "trained": 0,
+        "cached": cached,
+        "diverged": price.survey.counts["diverged"],
+        "failed": 0,
+        "flops_requested": price.flops_requested,
+        "flops_spent": 0,
+        "results": results,
+        "flops_shared": price.flops_shared,
+        "flops_to_spend": price.survey.flops_left,
+        "flops_cap": price.flops_cap,
+        "device": price.plan.hardware.name,
+        "seconds": time and time.seconds,
+        "device_seconds": time and time.device_seconds,
+        "time_basis": time and time.basis,
+        "memory_bytes": price.memory_bytes,
+        "disk_bytes": price.disk_bytes,
+        "disk_kept_bytes": price.disk_kept_bytes,
+        "sharing_obstacles": price.obstacles,
+        "routings": price.routings,
+        "warnings": price.warnings,
+        "plan": [
+            {"run_id": s.cell.facts.run_id, "variant": s.cell.variant, "status": s.status, "flops": s.cell.facts.flops}
+            | {"devices": s.cell.facts.devices, **s.cell.facts.columns}
+            for s in price.survey.standings
+        ],
+    }
+
+
+def _list_runs(standings: list[Standing]) -> None:
+    ends = MOST_LISTED // 2
+    shown = standings if len(standings) <= MOST_LISTED else [*standings[:ends], *standings[-ends:]]
+    rows = [_row(standing) for standing in shown]
+    header = [name for name in rows[0] if any(row[name] for row in rows)]
+    lines = [[row[name] for name in header] for row in rows]
+    if len(shown) < len(standings):
+        lines.insert(ends, [f"({len(standings) - len(shown):,} more)", *[""] * (len(header) - 1)])
+    print_table(header, lines)
+
+
+def _row(standing: Standing) -> dict[str, str]:
+    cell, model = standing.cell, standing.cell.config.get("model")
+    shaped = isinstance(model, dict) and {"hidden_size", "num_hidden_layers"} <= model.keys()
+    return {
+        "run": cell.facts.run_id,
+        "variant": cell.variant,
+        "width×depth": "{hidden_size}×{num_hidden_layers}".format(**cell.config["model"]) if shaped else "",
+        **{name: format_count(value) if (value := number(cell, name)) else "" for name in _COLUMNS},
+        "seed": str(cell.config.get("seed", "")),
+        "FLOPs": f"{cell.facts.flops:.3g}" if cell.facts.flops else "",
+        "devices": str(cell.facts.devices) if cell.facts.devices > 1 else "",
+        "status": standing.status,
+    }
+
+
+def _show_costs(price: Price) -> None:
+    if price.flops_requested:
+        print(f"FLOPs:   {price.survey.flops_left:.3g} to spend, for runs worth {price.flops_requested:.3g}.")
+        if price.flops_cap:
+            print(f"Tuning:  may add runs, up to {price.flops_cap:.3g} FLOPs in all; they are not priced here.")
+        saving = 1 - price.flops_shared / price.flops_requested
+        print(f"Sharing: saves {f'{saving:.0%}' if saving > 1e-6 else 'nothing'}.", *price.obstacles)
+    if price.time and price.time.seconds:
+        print(f"Time:    {_time(price.time, price.plan.hardware.platform)}\n         This rests on {price.time.basis}.")
+    if price.memory_bytes:
+        there = format_bytes(price.plan.hardware.memory_bytes)
+        print(f"Memory:  up to {format_bytes(price.memory_bytes)} on each device, which has {there} usable.")
+    if price.disk_bytes:
+        kept = format_bytes(price.disk_kept_bytes) if price.disk_kept_bytes < price.disk_bytes else "all"
+        print(f"Disk:    {format_bytes(price.disk_bytes)} of weights and forks; execution.keep then keeps {kept}.")
+
+
+def _time(time: Time, platform: str) -> str:
+    device = "CPU core" if platform == "cpu" else time.device
+    if time.devices:
+        return f"about {format_duration(time.seconds)} on {time.devices} {device}{'s' * (time.devices > 1)}."
+    hours = time.device_seconds / 3600
+    alone = f"{format_count(hours)} {device}-hours" if hours > 2 else f"{format_duration(3600 * hours)} of one {device}"
+    return f"about {alone}; {format_duration(time.seconds)} if no run waits for a device."

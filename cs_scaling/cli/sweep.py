@@ -39,7 +39,7 @@ def sweep(
         from cs_scaling.cli.dry_run import show_price
         from cs_scaling.study.pricing import price
 
-        show_price(price(loaded, store), str(store.root / loaded.file.name / "results.csv"), as_json)
+        show_price(price(loaded, store), store.root / loaded.file.name / "results.csv", as_json)
         return
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -1,34 +1,130 @@
 """What a grid would cost, before anything is spent."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from cs_scaling.config.groups import Partitioned
+from cs_scaling.config.training import TrainingConfig
+from cs_scaling.runner import Runner
+from cs_scaling.study import doubts
+from cs_scaling.study.doubts import number
+from cs_scaling.study.planning import Planner
+from cs_scaling.study.settings import SCHEDULE, look_up
+from cs_scaling.study.timing import Time, estimate_time
 from cs_scaling.sweep.grid import Grid
-from cs_scaling.sweep.plan import make_plan, make_runner
+from cs_scaling.sweep.plan import Cell, Plan
 from cs_scaling.sweep.store import Store
-from cs_scaling.sweep.survey import flops_to_finish, survey
+from cs_scaling.sweep.survey import Survey, flops_to_finish
+from cs_scaling.train.runner import TrainingRunner
+
+MOST_RECIPES = 100
+"""How many different optimizers, and sources of data, are looked into."""
 
 
 @dataclass(frozen=True)
 class Price:
-    runs: int
-    cached: int
+    plan: Plan
+    survey: Survey
     flops_requested: float
     """Of every run, each trained alone."""
     flops_shared: float
-    """Of every run, with common steps trained once."""
-    flops_to_spend: float
-    """The same, less what the store holds."""
+    """Of every run, with common steps trained once. `survey.flops_left` is the same, less what the store holds."""
+    flops_cap: float | None
+    """Where tuning may add runs, the most that the sweep can then cost."""
+    time: Time | None
+    memory_bytes: float
+    """Of the largest run, on each of its devices."""
+    disk_bytes: float
+    """Weights and forks at their most, which is before the keep policy applies."""
+    disk_kept_bytes: float
+    obstacles: tuple[str, ...]
+    """What prevents more sharing."""
+    routings: tuple[str, ...]
     warnings: tuple[str, ...]
 
 
 def price(grid: Grid, store: Store) -> Price:
-    plan = make_plan(grid, make_runner(grid, store, dry_run=True))
-    found = survey(plan, store)
+    """Price the grid without writing anything. Of a tuned sweep, this is the rounds that can be foreseen."""
+    planner = Planner(grid, store, dry_run=True)
+    found, plan, runner = planner.catch_up(), planner.plan, planner.runner
+    weak = () if grid.file.forecast else doubts.weak_design(plan.cells)
     return Price(
-        runs=len(plan.cells),
-        cached=sum(standing.result is not None for standing in found.standings),
-        flops_requested=sum(cell.facts.flops for cell in plan.cells),
-        flops_shared=flops_to_finish(plan.cells, {}),
-        flops_to_spend=found.flops_left,
-        warnings=(*plan.warnings, *store.warnings),
+        plan,
+        found,
+        sum(cell.facts.flops for cell in plan.cells),
+        flops_to_finish(plan.cells, {}),
+        None if planner.finished or not grid.file.tune else grid.file.tune.max_flops,
+        estimate_time(plan, found, store),
+        max(cell.facts.memory_bytes for cell in plan.cells),
+        *_disk(plan),
+        obstacles=tuple(dict.fromkeys(_obstacles(grid, plan.cells, runner))),
+        routings=tuple(dict.fromkeys(_routings(plan.cells, runner))),
+        warnings=(*plan.warnings, *weak, *_unprepared_repeats(plan.cells, runner), *store.warnings),
     )
+
+
+def _disk(plan: Plan) -> tuple[float, float]:
+    runs, keep = {cell.facts.run_id: cell.facts for cell in plan.cells}.values(), plan.execution.keep
+    forks = {(run.trunk_id, run.fork_step): run.snapshot_bytes for run in runs if run.trunk_id and run.fork_step}
+    largest = max(run.flops for run in runs)
+    weights = {
+        "all": sum(run.output_bytes for run in runs),
+        "largest": sum(run.output_bytes for run in runs if run.flops == largest),
+        "none": 0.0,
+    }
+    trunks = {"all": sum(forks.values()), "last": sum({at[0]: size for at, size in forks.items()}.values()), "none": 0}
+    return weights["all"] + trunks["all"], weights[keep.weights] + trunks[keep.trunks]
+
+
+def _one_of_each_optimizer(cells: Sequence[Cell], runner: Runner[Any]) -> Iterator[Any]:
+    """A config for each variant and each kind of optimizer, schedule and warmup."""
+    places = [("optimizer", name) for name in ("kind", "groups", "blend_frac")]
+    places += [(*SCHEDULE, name) for name in ("kind", "warmup_frac", "decay_frac", "style")]
+    chosen = {
+        repr([look_up(cell.config, at) for at in places] + [bool(cell.config.get("stages"))]): cell for cell in cells
+    }
+    return (runner.config_type.model_validate(cell.config) for cell in list(chosen.values())[:MOST_RECIPES])
+
+
+def _obstacles(grid: Grid, cells: Sequence[Cell], runner: Runner[Any]) -> Iterator[str]:
+    if not isinstance(runner, TrainingRunner) or len(cells) < 2:
+        return
+    by_size = defaultdict(list)
+    for cell in cells:
+        by_size[number(cell, "params")].append(cell)
+    related = [cell for some in by_size.values() if len({number(c, "tokens") for c in some}) > 1 for cell in some]
+    if not related:
+        yield "No shape is trained for two lengths, and only such runs can share steps."
+        return
+    found = [] if grid.file.execution.share else ["Sharing is turned off, by --no-share or execution.share."]
+    found += [
+        f"The rule for {name} gives each length its own value; with a rule in params alone they would share a trunk."
+        for name, rule in grid.file.rules.items()
+        if rule.tokens and rule.tokens.power
+    ]
+    for config in _one_of_each_optimizer(related, runner):
+        staged = getattr(config, "stages", None) and "A stage table depends on the run's length."
+        found += filter(None, [staged or config.optimizer.sharing_obstacle()])
+    trunks = [cell.facts.trunk_id for cell in related]
+    if not found and len(set(trunks)) == len(trunks):
+        found.append("The lengths of each shape differ in more than length, such as rate, batch or seed.")
+    yield from found
+
+
+def _routings(cells: Sequence[Cell], runner: Runner[Any]) -> Iterator[str]:
+    if isinstance(runner, TrainingRunner):
+        for config in _one_of_each_optimizer(cells, runner):
+            if isinstance(config.optimizer, Partitioned):
+                table = config.optimizer.routing(runner.outline(config).infos)
+                yield f"Routing under {config.optimizer.kind}:\n{table}"
+
+
+def _unprepared_repeats(cells: Sequence[Cell], runner: Runner[Any]) -> Iterator[str]:
+    if issubclass(runner.config_type, TrainingConfig):
+        unknown = sorted((c for c in cells if not number(c, "epochs")), key=lambda cell: number(cell, "tokens"))
+        for cell in list({repr(cell.config["data"]): cell for cell in unknown}.values())[:MOST_RECIPES]:
+            yield from doubts.likely_repeats(
+                runner.config_type.model_validate(cell.config).data, number(cell, "tokens")
+            )

@@ -48,7 +48,9 @@ def sweep(grid: Grid, store: Store, display: Display) -> Swept:
     if recorded and all(_was_forecast(cell, recorded) for cell in plan.cells):
         expected = Expected(recorded.loss, recorded.low, recorded.high)
     elif recorded:
-        stale = f"{grid.where(('forecast',))}: the forecast is for another size or length, so the report does not test it."
+        stale = (
+            f"{grid.where(('forecast',))}: the forecast is for another size or length, so the report does not test it."
+        )
         launched = replace(launched, warnings=(*launched.warnings, stale))
     for warning in (*plan.warnings, *launched.warnings):
         display.warn(warning)

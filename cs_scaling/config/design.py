@@ -1,0 +1,129 @@
+"""The sections of a grid file that say what study is wanted: a design, rules, tuning, and a forecast to test."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+
+from cs_scaling.config.base import Config, Count, Text
+from cs_scaling.config.kinds import Kinds
+from cs_scaling.units import parse_number
+
+
+def _one_or_many(value: object) -> object:
+    if isinstance(value, list | tuple) and not value:
+        raise ValueError("expected at least one value")
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+def _read_amount(value: object) -> object:
+    return float(parse_number(value)) if isinstance(value, str) else value
+
+
+Amount = Annotated[float, Field(gt=0, le=1e30), BeforeValidator(_read_amount)]
+"""A positive number, which may have a suffix as a count may."""
+Size = Annotated[Count, Field(le=10**13)]
+Flops = Annotated[Count, Field(le=10**30)]
+Ratio = Annotated[float, Field(ge=1e-3, le=1e7)]
+Step = Annotated[float, Field(ge=1.1, le=10)]
+ONE_OR_MANY = BeforeValidator(_one_or_many)
+
+
+class Design(Config):
+    """Chooses each run's size and length."""
+
+    seeds: Count = 1
+    """How many seeds each run is trained with, counting up from its own."""
+
+
+design_kinds = Kinds(Design, default="ladder")
+DesignConfig = Annotated[Design, design_kinds]
+
+
+@design_kinds.register
+class LadderDesign(Design):
+    """Every size at every number of tokens per parameter."""
+
+    kind: Literal["ladder"] = "ladder"
+    params: Annotated[tuple[Size, ...], ONE_OR_MANY]
+    """The sizes, as parameter counts."""
+    tokens_per_param: Annotated[tuple[Ratio, ...], ONE_OR_MANY] = (10.0, 20.0, 40.0, 80.0)
+    """The lengths."""
+
+
+@design_kinds.register
+class IsoFlopDesign(Design):
+    """At each budget, sizes around a guessed optimum. Budgets draw on one series of sizes, and so share trunks."""
+
+    kind: Literal["isoflop"] = "isoflop"
+    budgets: Annotated[tuple[Flops, ...], ONE_OR_MANY]
+    """The FLOPs of each run."""
+    tokens_per_param: Ratio = 20.0
+    """A guess at the best ratio, on which each budget's sizes are centred."""
+    sizes: Annotated[Count, Field(le=50)] = 5
+    """How many sizes each budget gets."""
+    factor: Step = 1.6
+    """Each size over the one before."""
+
+
+class Power(Config):
+    """The factor (x / at)^power."""
+
+    power: Annotated[float, Field(ge=-4, le=4)]
+    at: Flops = 1
+    """The size or length at which the factor is 1."""
+
+
+class Rule(Config):
+    """A setting as a power law: value · (N / params.at)^params.power · (D / tokens.at)^tokens.power."""
+
+    value: Amount | None = None
+    """By default, what the base, a variant or an axis gives the setting."""
+    params: Power | None = None
+    tokens: Power | None = None
+    """A rule in tokens gives each length its own value, so that lengths share no steps."""
+    min: Amount | None = None
+    max: Amount | None = None
+
+    @model_validator(mode="after")
+    def _leaves_room(self) -> Self:
+        if self.min and self.max and self.min > self.max:
+            raise ValueError(f"min {self.min:g} is above max {self.max:g}; swap them")
+        return self
+
+    def apply(self, value: float, params: float, tokens: float) -> float:
+        """The setting of a run of this size and length, given its `value` where both factors are 1."""
+        for factor, x in ((self.params, params), (self.tokens, tokens)):
+            value *= (x / factor.at) ** factor.power if factor else 1
+        value = max(value, self.min or value)
+        return min(value, self.max or value)
+
+
+class Tuning(Config):
+    """Adds runs until each rung's best value has a worse one on either side."""
+
+    axes: Annotated[tuple[Text, ...], ONE_OR_MANY] = ("lr",)
+    """`lr`, `batch_size`, or the dotted path of any positive number."""
+    factor: Step = 2.0
+    """Each new value over its neighbour."""
+    max_flops: Flops
+    """The most that the whole sweep may cost, with shared steps counted once."""
+
+
+class RecordedForecast(Config):
+    """What was forecast for this grid's run. The report says whether it held."""
+
+    loss: PositiveFloat
+    low: PositiveFloat
+    high: PositiveFloat
+    """With `low`: the 90% range."""
+    params: Count | None = None
+    tokens: Count | None = None
+    """With `params`: the run that was forecast."""
+    nearly_as_good: tuple[Count, Count] | None = None
+    """The sizes within 0.5% of the best loss at this budget."""
+
+    @model_validator(mode="after")
+    def _holds_its_loss(self) -> Self:
+        if not self.low <= self.loss <= self.high:
+            raise ValueError(f"loss {self.loss:g} must lie between low {self.low:g} and high {self.high:g}")
+        return self

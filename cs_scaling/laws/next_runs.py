@@ -1,0 +1,112 @@
+"""Which further runs would narrow a forecast most, for what they cost.
+
+A forecast errs in two ways. The runs' scatter moves the fitted coefficients, by an amount that follows from
+linearising each fit. And the law drifts from the truth beyond the runs, at the rate that the backtest found. Many
+cheap runs cure the first and one large run the second, so runs are chosen to shrink the sum of both variances.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from cs_scaling.laws.ensemble import Z_90, Ensemble, Fit, distance
+
+MOST_RUNS = 24
+MOST_ANCHORS = 8
+SHARED_LUCK = 0.5
+"""The share of the scatter that the runs of one size are taken to have in common: a shape, a seed, a trunk."""
+Cost = Callable[[Sequence[int]], float]
+"""What a set of candidates costs, which is less than the sum where they share steps."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The chosen candidates, and the expected 90% error of ln(loss) at the target without and with them."""
+
+    chosen: tuple[int, ...]
+    before: float
+    after: float
+
+
+class Outlook:
+    """The expected squared error of a forecast at `target`, were some `candidates` trained; all are (N, D)."""
+
+    def __init__(self, ensemble: Ensemble, candidates: np.ndarray, target: tuple[float, float]) -> None:
+        self._ensemble, self._known = ensemble, len(ensemble.runs)
+        points = np.vstack([ensemble.runs[["params", "tokens"]].to_numpy(dtype=float), candidates, target])
+        known = list(points[: self._known])
+        tables = (pd.DataFrame([*known, point], columns=["params", "tokens"]) for point in [known[0], *candidates])
+        gaps = [distance(table, *points[-1:].T).item() for table in tables]
+        self._gaps = np.array(gaps[:1] * self._known + gaps[1:])
+        """How far the target lies beyond the known runs and one more."""
+        self._sizes = np.unique(points[:-1, 0], return_inverse=True)[1]
+        scale = points[:-1].prod(axis=1) / points[: self._known].prod(axis=1).max()
+        self._fits = [
+            (_slopes(fit, points), scale**member.emphasis)
+            for member, fit in zip(ensemble.members, ensemble.fits, strict=True)
+        ]
+
+    def variances(self, sets: Sequence[Sequence[int]]) -> np.ndarray:
+        """One for each set of candidates. The sets are equally long."""
+        added = np.array(sets, int).reshape(len(sets), -1) + self._known
+        rows = np.hstack([np.tile(np.arange(self._known), (len(sets), 1)), added])
+        influence = np.zeros(rows.shape)  # how far the forecast moves with each run's ln(loss)
+        for share, (slopes, weights) in zip(self._ensemble.weights, self._fits, strict=True):
+            weighted = slopes[rows] * weights[rows][..., None]
+            normal = weighted.transpose(0, 2, 1) @ slopes[rows] + 1e-12 * np.eye(slopes.shape[1])
+            influence += share * (weighted @ np.linalg.solve(normal, slopes[-1][None, :, None]))[..., 0]
+        by_size = np.zeros((len(rows), self._sizes.max() + 1))
+        np.add.at(by_size, (np.arange(len(rows))[:, None], self._sizes[rows]), influence)
+        luck = SHARED_LUCK * (by_size**2).sum(axis=1) + (1 - SHARED_LUCK) * (influence**2).sum(axis=1)
+        drift = self._ensemble.drift * self._gaps[rows].min(axis=1)
+        return self._ensemble.scatter**2 * luck + drift**2
+
+
+def _slopes(fit: Fit, points: np.ndarray) -> np.ndarray:
+    """How ln(loss) at each point moves with the free coefficients [point, direction], in an orthonormal basis."""
+    columns, best = [], dict(fit.coefficients)
+    for name in [name for name in best if name not in fit.form.fixed]:
+        step = 1e-5 * (1.0 if name == "E" else best[name] or 1.0)
+        moved = [replace(fit, coefficients=best | {name: best[name] + h}).log_loss(*points.T) for h in (step, -step)]
+        columns.append((moved[0] - moved[1]) / (np.linalg.norm(moved[0] - moved[1]) or 1))
+    basis, sizes, _ = np.linalg.svd(np.nan_to_num(np.column_stack(columns)), full_matrices=False)
+    return basis[:, sizes > 1e-7 * sizes[0]]
+
+
+def choose_runs(outlook: Outlook, count: int, cost: Cost, budget: float) -> Choice:
+    """Some of `count` candidates, within the budget.
+
+    Taking the best gain per FLOP each time would never save up for a large run. So that is done from several first
+    runs, each the best alone within a share of the budget.
+    """
+    before = float(outlook.variances([[]])[0])
+    costs = np.array([cost([index]) for index in range(count)])
+    alone = outlook.variances([[index] for index in range(count)]) if count else np.zeros(0)
+    limits = np.linspace(budget, 0, MOST_ANCHORS, endpoint=False)
+    anchors = {int(np.where(costs <= limit, alone, np.inf).argmin()) for limit in limits if (costs <= limit).any()}
+    best: tuple[float, tuple[int, ...]] = (before, ())
+    for anchor in sorted(anchors):
+        best = min(best, _filled(outlook, [anchor], np.flatnonzero(costs <= budget).tolist(), cost, budget))
+    return Choice(best[1], Z_90 * before**0.5, Z_90 * best[0] ** 0.5)
+
+
+def _filled(
+    outlook: Outlook, chosen: list[int], pool: list[int], cost: Cost, budget: float
+) -> tuple[float, tuple[int, ...]]:
+    variance = float(outlook.variances([chosen])[0])
+    while len(chosen) < MOST_RUNS:
+        totals = {index: cost([*chosen, index]) for index in pool if index not in chosen}
+        if not (pool := [index for index, total in totals.items() if total <= budget]):
+            break
+        after, spent = outlook.variances([[*chosen, index] for index in pool]), cost(chosen)
+        # A run takes up one of the places left as well, so it is charged at least that place's share of the budget.
+        charges = np.maximum(
+            [totals[index] - spent for index in pool], (budget - spent) / (MOST_RUNS - len(chosen)) + 1
+        )
+        pick = int(((variance - after) / charges).argmax())
+        if after[pick] > 0.995 * variance:
+            break
+        chosen, variance = [*chosen, pool[pick]], float(after[pick])
+    return variance, tuple(chosen)

@@ -1,0 +1,61 @@
+"""The sizes and lengths that a design asks for."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cs_scaling.config.design import Design, IsoFlopDesign, LadderDesign
+from cs_scaling.sweep.yaml_file import Place
+from cs_scaling.units import format_count
+
+_ANCHOR = 1e6
+"""An IsoFLOP design's sizes are this times powers of its factor, so that a budget added later meets the same ones."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """One size and length. The length is a budget in FLOPs, or else a number of tokens per parameter."""
+
+    params: float
+    length: float
+    shortest: float
+    """The least length that the design gives this size."""
+    is_budget: bool
+    origin: Place
+
+    def tokens(self, params: int, flops_per_token: float) -> float:
+        """The length in tokens, for the model that was found for this size."""
+        return self.length / flops_per_token if self.is_budget else self.length * params
+
+    def __str__(self) -> str:
+        length = f"{self.length:.3g} FLOPs" if self.is_budget else f"{self.length:g} tokens per parameter"
+        return f"{format_count(self.params)} parameters at {length}"
+
+
+def count_points(design: Design) -> int:
+    if isinstance(design, IsoFlopDesign):
+        return len(design.budgets) * design.sizes
+    assert isinstance(design, LadderDesign)
+    return len(design.params) * len(design.tokens_per_param)
+
+
+def points(design: Design) -> list[Point]:
+    if isinstance(design, IsoFlopDesign):
+        return list(_isoflop(design))
+    assert isinstance(design, LadderDesign)
+    shortest = min(design.tokens_per_param)
+    return [
+        Point(params, ratio, shortest, False, ("design", "params", index))
+        for index, params in enumerate(design.params)
+        for ratio in design.tokens_per_param
+    ]
+
+
+def _isoflop(design: IsoFlopDesign) -> Iterator[Point]:
+    least: dict[int, int] = {}
+    for index, budget in sorted(enumerate(design.budgets), key=lambda pair: pair[1]):
+        guess = math.sqrt(budget / (6 * design.tokens_per_param))
+        first = round(math.log(guess / _ANCHOR, design.factor) - (design.sizes - 1) / 2)
+        for rank in range(first, first + design.sizes):
+            shortest = least.setdefault(rank, budget)
+            yield Point(_ANCHOR * design.factor**rank, budget, shortest, True, ("design", "budgets", index))

@@ -1,0 +1,93 @@
+"""What is wrong with a study that can be seen before it runs. A dry run must be quick, so this needs no pandas."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import correlation
+
+from cs_scaling.config.data import DataSource, PythonSource, TextFiles
+from cs_scaling.data import paths
+from cs_scaling.errors import InputError
+from cs_scaling.study.settings import LONGEST_WARMUP
+from cs_scaling.sweep.plan import Cell
+from cs_scaling.units import format_count
+
+LEAST_SPAN = 4
+CHEAP_EPOCHS = 4
+"""Muennighoff et al. 2023 found up to about this many epochs nearly as good as fresh data."""
+
+
+def number(cell: Cell, column: str) -> float:
+    """A numeric column of a cell, or 0 where it has none."""
+    return float(cell.facts.columns.get(column) or 0)
+
+
+def repeated_data(cells: Sequence[Cell]) -> Iterator[str]:
+    if epochs := [count for cell in cells if (count := number(cell, "epochs")) > 1.01]:
+        yield f"{len(epochs)} of {len(cells)} runs repeat their data, for up to {_epochs(max(epochs))}"
+
+
+def likely_repeats(data: DataSource, longest: float) -> Iterator[str]:
+    """The same for text that is not yet tokenized, which has at most about a token for each byte."""
+    most = min(data.unique_tokens or math.inf, _text_bytes(data))
+    if longest > 1.01 * most:
+        yield (
+            f"The data has at most {format_count(most)} tokens, so the longest run repeats it for at least "
+            + _epochs(longest / most)
+        )
+
+
+def _epochs(count: float) -> str:
+    cure = "That bends the law: add data, or fit --law data_constrained."
+    return f"{count:.3g} epochs. " + (cure if count > CHEAP_EPOCHS else f"Up to about {CHEAP_EPOCHS} cost little.")
+
+
+def _text_bytes(data: DataSource) -> float:
+    """The size of the text, or infinity where its files are absent or compressed."""
+    try:
+        if isinstance(data, PythonSource | TextFiles):
+            files = paths.text_files(data.path)[0] if isinstance(data, TextFiles) else paths.python_source_files()
+            if not any(file.suffix.lower() in (".gz", ".zst", ".zstd", ".bz2", ".xz", ".parquet") for file in files):
+                return sum(file.stat().st_size for file in files) or math.inf
+    except (InputError, OSError):
+        pass
+    return math.inf
+
+
+def weak_design(cells: Sequence[Cell]) -> Iterator[str]:
+    """Why a law in size and length could not be fitted to these runs, or not tested on them."""
+    pairs = {(number(cell, "params"), number(cell, "tokens")) for cell in cells}
+    if not all(params and tokens for params, tokens in pairs):
+        return
+    sizes, lengths = zip(*pairs, strict=True)
+    counts = [_count_levels(sizes), _count_levels(lengths)]
+    if min(counts) < 3 or len(pairs) < 6:
+        yield (
+            f"These runs cannot pin a law down: distinct sizes {counts[0]}, lengths {counts[1]}, pairs {len(pairs)}. "
+            "A law needs 3 sizes at 3 lengths each, and a tested forecast 4 or 5 sizes."
+        )
+        return
+    if abs(correlation([math.log(size) for size in sizes], [math.log(length) for length in lengths])) > 0.998:
+        yield (
+            "Tokens follow from size in every run, so a law cannot tell the effects of the two apart. "
+            "Add other numbers of tokens per parameter, or other budgets."
+        )
+    for name, values in (("sizes", sizes), ("lengths", lengths)):
+        if max(values) < LEAST_SPAN * min(values):
+            yield (
+                f"The {name} span only a factor of {max(values) / min(values):.2g}, too little to pin their exponent "
+                "down. Aim for 10; small runs cost little."
+            )
+    if counts[0] == 3:
+        yield "3 sizes fit a curve and cannot test it. Add a smaller one."
+    warmups = [number(cell, "warmup_steps") / cell.facts.steps for cell in cells]
+    if long := [share for share in warmups if share > LONGEST_WARMUP]:
+        yield f"Warmup fills up to {max(long):.0%} of {len(long)} runs, which makes short runs look worse. Shorten it."
+
+
+def _count_levels(values: Sequence[float]) -> int:
+    """How many values differ by more than 1%."""
+    count, last = 0, 0.0
+    for value in sorted(values):
+        if value > 1.01 * last:
+            count, last = count + 1, value
+    return count

@@ -1,0 +1,94 @@
+"""Whole configs as a short grid file that runs from wherever it lies."""
+
+import io
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+from cs_scaling.config.training import TrainingConfig
+from cs_scaling.errors import InputError
+from cs_scaling.files import write_atomically
+from cs_scaling.study.settings import leaves, look_up
+from cs_scaling.study.sizing import SHAPE
+from cs_scaling.sweep.grid import GridFile
+from cs_scaling.sweep.paths import flatten, split
+from cs_scaling.sweep.plan import Plan
+from cs_scaling.sweep.yaml_file import Place
+
+MARK = "# Written by cs-scaling"
+_ALWAYS_SHOWN = {"kind", *SHAPE[:3], "peak_value", "seq_len", "batch_size", "seed"}
+_LINE = 100
+
+
+def grid_text(
+    plan: Plan, runs: Sequence[tuple[str, dict[str, Any]]], comments: Sequence[str], **sections: object
+) -> str:
+    """A grid of these named runs, with the task, plug-ins and execution of `plan`."""
+    base = runs[-1][1]
+    execution = plan.execution.model_dump(mode="json", exclude_defaults=True, exclude={"workers"})
+    grid = {
+        "task": None if plan.task == GridFile.model_fields["task"].default else plan.task,
+        "plugins": list(plan.plugins),
+        "base": _without_defaults({"model": None, "data": None} | base),  # in the order that people write them
+        "variants": [_variant(name, config, base) for name, config in runs] if len(runs) > 1 else None,
+        **sections,
+        "execution": execution,
+    }
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 10_000
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.dump({name: _styled(section) for name, section in grid.items() if section}, text)
+    lines = [line for comment in comments for line in comment.splitlines()]
+    return "".join([f"{MARK}.\n", *(f"# {line}\n" for line in lines), text.getvalue()])
+
+
+def save_grid(path: Path, text: str) -> None:
+    """Write the file, unless that would replace one that we did not write."""
+    if path.is_dir() or (path.exists() and not path.read_bytes().startswith(MARK.encode())):
+        raise InputError(f"{path} exists, and cs-scaling did not write it. Give another name, or remove it first.")
+    write_atomically(path, text)
+
+
+def _variant(name: str, config: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
+    changes = {path: value for path, value in flatten(config) if value != look_up(base, split(path))}
+    return ({"name": name} if name else {}) | changes
+
+
+def _without_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Less every value whose absence means the same. Asking the config is safer than knowing each default."""
+    meant = TrainingConfig.model_validate(config)
+    for place, value in list(leaves(config)):
+        if value is None or place[-1] not in _ALWAYS_SHOWN:
+            shorter = _without(config, place)
+            try:
+                config = shorter if TrainingConfig.model_validate(shorter) == meant else config
+            except ValueError:
+                continue
+    return config
+
+
+def _without(tree: Any, place: Place) -> Any:
+    if isinstance(tree, list):
+        return [_without(item, place[1:]) if index == place[0] else item for index, item in enumerate(tree)]
+    inner = _without(tree[place[0]], place[1:]) if len(place) > 1 else None
+    return {key: inner if key == place[0] else item for key, item in tree.items() if key != place[0] or inner}
+
+
+def _styled(value: Any, in_list: bool = False) -> Any:
+    """Short collections on one line, and a list's items each on one. Text that could be misread is quoted."""
+    if isinstance(value, str):
+        return value if value.isidentifier() and value.islower() else DoubleQuotedScalarString(value)
+    if not isinstance(value, Mapping | list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        styled = CommentedMap({key: _styled(item) for key, item in value.items()})
+    else:
+        styled = CommentedSeq([_styled(item, in_list=True) for item in value])
+    if in_list or len(json.dumps(value)) < _LINE:
+        styled.fa.set_flow_style()
+    return styled

@@ -1,0 +1,184 @@
+"""A sweep's recipe: the run that it would train at any size and length, learnt from the runs that it did train."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cs_scaling.config.models import TransformerConfig
+from cs_scaling.config.training import TrainingConfig
+from cs_scaling.errors import InputError
+from cs_scaling.laws.forms.hyperparameters import Hyperparameters
+from cs_scaling.laws.screening import cells as cell_labels
+from cs_scaling.laws.screening import finished_runs
+from cs_scaling.laws.screening import settings as setting_labels
+from cs_scaling.laws.solver import OBJECTIVES
+from cs_scaling.study.drafting import vocab_size_of
+from cs_scaling.study.settings import BATCH_SIZE, LONGEST_WARMUP, RATE, leaves, look_up, rounded
+from cs_scaling.study.sizing import SHAPE, Family, shape_for, usual_depth
+from cs_scaling.sweep.paths import assign, dotted
+from cs_scaling.sweep.plan import Cell
+from cs_scaling.sweep.yaml_file import Place
+
+LEAST_STEPS = 100
+"""With this many, whole steps come within half a percent of a budget."""
+_TRENDING = ("peak_value", "warmup_steps", "weight_decay", "initializer_range")
+_OWN = {("model", name) for name in (*SHAPE, "long_window_layers")}
+_OWN |= {(name,) for name in ("tokens", "steps", "batch_size", "batch_tokens", "seed")}
+"""What each run has of its own, and so says nothing about its recipe."""
+
+
+@dataclass(frozen=True)
+class Trend:
+    """c · N^p · D^q."""
+
+    c: float
+    p: float = 0.0
+    q: float = 0.0
+
+    @classmethod
+    def of(cls, rows: pd.DataFrame, values: Sequence[float]) -> "Trend":
+        if min(values) == max(values):
+            return cls(values[0])
+        table = rows[["params", "tokens"]].astype(float).assign(lr=np.asarray(values, float))
+        return cls(**Hyperparameters().estimate(table, OBJECTIVES["log_squares"], np.ones(len(rows))).coefficients)
+
+    def at(self, params: float, tokens: float) -> float:
+        return self.c * params**self.p * tokens**self.q
+
+    def __str__(self) -> str:
+        powers = [f"{name}^{power:.2f}" for name, power in (("N", self.p), ("D", self.q)) if abs(power) >= 0.005]
+        return f"the best runs' trend, as {'·'.join(powers)}" if powers else "as in all the best runs"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`template` is the config of the best large run, and `trends` are the settings that move with scale."""
+
+    template: dict[str, Any]
+    vocab_size: int
+    seq_len: int
+    family: Family
+    depth: Trend | None
+    """Where the sweep's depths follow a course of their own."""
+    trends: dict[Place, Trend]
+    warnings: tuple[str, ...] = ()
+
+    def model(self, params: float) -> TransformerConfig:
+        family = self.family
+        if self.depth:
+            family = replace(family, num_hidden_layers=max(1, round(self.depth.at(params, 1))))
+        kept = {name: value for name, value in self.template["model"].items() if ("model", name) not in _OWN}
+        return TransformerConfig.model_validate(kept | shape_for(round(params), self.vocab_size, family))
+
+    def flops_per_token(self, model: TransformerConfig) -> float:
+        return model.flops_per_token(self.vocab_size, self.seq_len)
+
+    def run(self, model: TransformerConfig, tokens: float) -> dict[str, Any]:
+        """The config for this model on about this many tokens."""
+        config = self.template | {"model": model.model_dump(mode="json")}
+        for place, trend in self.trends.items():
+            moved = trend.at(model.params(self.vocab_size), tokens)
+            config = assign(config, place, rounded(place, moved, self.seq_len) if trend.p or trend.q else trend.c)
+        if tokens < LEAST_STEPS * config["batch_size"] * self.seq_len:
+            config["batch_size"] = 2 ** max(0, math.floor(math.log2(tokens / LEAST_STEPS / self.seq_len)))
+        config = with_tokens(config | {"batch_tokens": None}, tokens, config["batch_size"] * self.seq_len)
+        longest = int(LONGEST_WARMUP * config["tokens"] / (config["batch_size"] * self.seq_len))
+        for place, value in list(leaves(config)):
+            if place[-1] == "warmup_steps" and (value or 0) > longest:
+                config = assign(config, place, longest)
+        return config
+
+
+def with_tokens(config: dict[str, Any], tokens: float, batch_tokens: int) -> dict[str, Any]:
+    """The config with the nearest length in whole steps."""
+    return config | {"tokens": max(1, round(tokens / batch_tokens)) * batch_tokens, "steps": None}
+
+
+def near_best(runs: pd.DataFrame) -> pd.DataFrame:
+    """The finished runs whose rate and batch are as good as any at their size and length, the lowest loss last."""
+    rows = finished_runs(runs).rows
+    mean = rows["loss"].groupby(setting_labels(rows)).transform("mean")
+    near = mean <= mean.groupby(cell_labels(rows)).transform("min") * (1 + Hyperparameters.tolerance)
+    return rows[near].sort_values("loss", ascending=False, kind="stable")
+
+
+def learn_recipe(runs: pd.DataFrame, cells: Sequence[Cell]) -> Recipe:
+    """From a runs table and the cells behind it. Where they are other runs, the table gives only rate and batch."""
+    best, by_id = near_best(runs), {cell.facts.run_id: cell for cell in cells}
+    if own := "run_id" in best and best["run_id"].isin(by_id).all():
+        _refuse_mixtures([by_id[name] for name in finished_runs(runs).rows["run_id"] if name in by_id])
+        chosen = [by_id[name] for name in best["run_id"]]
+    else:
+        _refuse_mixtures(cells)
+        chosen = sorted(cells, key=lambda cell: cell.facts.flops)
+    last, rows = chosen[-1], pd.DataFrame([cell.facts.columns for cell in chosen])
+    config = TrainingConfig.model_validate(last.config)
+    vocab_size = vocab_size_of(last.facts.columns, config.model.hidden_size)
+
+    trends, warnings = {BATCH_SIZE: Trend.of(rows, (rows["batch_tokens"] // config.row_tokens).tolist())}, []
+    for place, value in leaves(last.config):
+        values = [look_up(cell.config, place) for cell in chosen]
+        if place not in _OWN and (place == RATE or any(other != value for other in values)):
+            if str(place[-1]).endswith(_TRENDING) and all(values):
+                trends[place] = Trend.of(rows, values)
+            elif len(set(values)) > 1:
+                warnings.append(f"The runs differ in {dotted(place)}; the best run's {value} is used.")
+    if not own:
+        for column, place, unit in (("lr", RATE, 1), ("batch_tokens", BATCH_SIZE, config.row_tokens)):
+            if column in best and place in trends and (best[column] > 0).all():
+                trend = Trend.of(best, (best[column] / unit).tolist())
+                trends[place] = trend if trend.p or trend.q else Trend(rounded(place, trend.c, 1))
+        warnings.append(
+            "The table's runs are not the recipe's. The forecast holds only if both have the same data, tokenizer "
+            "and architecture."
+        )
+    if config.model.long_window_layers is not None:
+        warnings.append("model.long_window_layers goes back to its default, since the depth may change.")
+    family, depth = _family(chosen, rows, vocab_size)
+    template = last.config | {"seed": min(cell.config["seed"] for cell in chosen)}
+    return Recipe(template, vocab_size, config.row_tokens, family, depth, trends, tuple(warnings))
+
+
+def _refuse_mixtures(cells: Sequence[Cell]) -> None:
+    if not all({"model", "seq_len", "data"} <= cell.config.keys() for cell in cells):
+        raise InputError("Only a language model's config can be written for another size and length.")
+    if any(cell.config["stages"] for cell in cells):
+        raise InputError(
+            "These runs follow a stage table, which cannot be stretched to another length; edit it by hand."
+        )
+    for place, value in _labels(cells[0]):
+        if other := next((cell for cell in cells if look_up(cell.config, place) != value), None):
+            raise InputError(
+                f"The runs mix recipes: {dotted(place)} is {value!r} in some and {look_up(other.config, place)!r} in "
+                f'others. Choose one, as in --where "{dotted(place)} == {value!r}".'
+            )
+
+
+def _labels(cell: Cell) -> Iterator[tuple[Place, object]]:
+    """The settings that make another recipe, and have no trend."""
+    for place, value in sorted(leaves(cell.config), key=lambda leaf: leaf[0][-1] != "kind"):
+        if place not in _OWN and (isinstance(value, str | bool | list) or place[0] in ("data", "seq_len")):
+            yield place, value
+
+
+def _family(cells: Sequence[Cell], rows: pd.DataFrame, vocab_size: int) -> tuple[Family, Trend | None]:
+    """What the sweep's shapes have in common, since its law is a law of such shapes."""
+    models = [TransformerConfig.model_validate(cell.config["model"]) for cell in cells]
+    largest = max(models, key=lambda model: model.params(vocab_size))
+    family = Family(heads_per_key=largest.heads // largest.key_value_heads)
+    if not 0.7 < (ratio := float(np.median([m.mlp_size / m.hidden_size for m in models]))) / family.mlp_ratio < 1.3:
+        family = replace(family, mlp_ratio=ratio)
+    if all(model.key_value_heads == largest.key_value_heads < largest.heads for model in models):
+        family = replace(family, num_key_value_heads=largest.key_value_heads, heads_per_key=1)
+
+    depths = [model.num_hidden_layers for model in models]
+    if len({model.head_dim for model in models}) == 1:
+        family = replace(family, head_dim=largest.head_dim)
+    if len(set(depths)) == 1:
+        return replace(family, num_hidden_layers=depths[0]), None
+    usual = all(0.6 < model.num_hidden_layers / usual_depth(model.hidden_size) < 1.7 for model in models)
+    return family, None if usual else Trend.of(rows.assign(tokens=1), depths)

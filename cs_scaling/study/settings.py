@@ -1,0 +1,61 @@
+"""The settings that rules, tuning and trends move: their short names, how they are read, and how they are rounded."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from cs_scaling.errors import InputError
+from cs_scaling.study.sizing import SHAPE
+from cs_scaling.sweep.paths import split
+from cs_scaling.sweep.yaml_file import Place
+
+SCHEDULE: Place = ("optimizer", "lr_scheduler")
+RATE: Place = (*SCHEDULE, "peak_value")
+WARMUP: Place = (*SCHEDULE, "warmup_steps")
+BATCH_SIZE: Place = ("batch_size",)
+BATCH_TOKENS: Place = ("batch_tokens",)
+LONGEST_WARMUP = 0.2
+"""As a share of the run. A longer one makes short runs look worse, which tilts the law."""
+
+_SHORT_NAMES = {"lr": RATE, "warmup_steps": WARMUP}
+_SCALE = {("tokens",), ("steps",), ("seq_len",), ("seed",), *(("model", name) for name in ("params", *SHAPE))}
+
+
+def place_of(name: str) -> Place:
+    """Where a setting that is to be moved lies in a run's config."""
+    if (place := _SHORT_NAMES.get(name, split(name))) in _SCALE:
+        raise InputError(f"{name} says which run this is, so it cannot be moved; list its values under grid")
+    return place
+
+
+def look_up(tree: Any, place: Place) -> Any:
+    """The value at a place, or None."""
+    for key in place:
+        if isinstance(tree, list) and isinstance(key, int) and key < len(tree):
+            tree = tree[key]
+        else:
+            tree = tree.get(str(key)) if isinstance(tree, dict) else None
+    return tree
+
+
+def leaves(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Each value that is neither a mapping nor a list of mappings, with its place."""
+    if isinstance(tree, dict) or (isinstance(tree, list) and tree and isinstance(tree[0], dict)):
+        for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from leaves(item, (*place, key))
+    else:
+        yield place, tree
+
+
+def counts_steps(place: Place) -> bool:
+    return str(place[-1]).endswith(("_steps", "_step"))
+
+
+def rounded(place: Place, value: float, seq_len: int) -> float:
+    """A computed value as someone would choose it. Batches are 2^k or 3·2^k sequences, which divide among devices."""
+    if place == BATCH_TOKENS:
+        return rounded(BATCH_SIZE, value / seq_len, seq_len) * seq_len
+    if place == BATCH_SIZE:
+        power = 2 ** math.floor(math.log2(max(value, 1)))
+        return min((power, 3 * power // 2, 2 * power), key=lambda rows: abs(math.log(rows / max(value, 1))))
+    return round(value) if counts_steps(place) else float(f"{value:.4g}")

@@ -1,0 +1,198 @@
+"""From a finished grid to the runs that are most worth adding."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cs_scaling.config.models import TransformerConfig
+from cs_scaling.errors import InputError
+from cs_scaling.laws import forecast, load_runs
+from cs_scaling.laws.allocation import Allocation, positive
+from cs_scaling.laws.law import as_html, as_text
+from cs_scaling.laws.next_runs import Outlook, choose_runs
+from cs_scaling.study.doubts import CHEAP_EPOCHS, number
+from cs_scaling.study.grid_writing import grid_text, save_grid
+from cs_scaling.study.planning import Planner
+from cs_scaling.study.recipe import LEAST_STEPS, Recipe, learn_recipe, near_best, with_tokens
+from cs_scaling.study.scaling_up import GridSource
+from cs_scaling.study.settings import LONGEST_WARMUP
+from cs_scaling.sweep.grid import Grid, load_grid
+from cs_scaling.sweep.plan import Cell
+from cs_scaling.sweep.store import Store
+from cs_scaling.sweep.survey import flops_to_finish
+from cs_scaling.sweep.table import runs_table
+
+MOST_LISTED = 2000
+"""Past this many earlier runs, only the best-tuned are listed again, since a grid file's size is limited."""
+SIZE_STEP, LENGTH_STEP = 1.4, 1.25
+VARIANT = "suggested"
+
+
+@dataclass(frozen=True, eq=False)
+class Suggestion:
+    """What `suggest` returns. `runs` are the new ones, and `flops` is their cost given the trunks in the store.
+
+    `error_before` and `error_after` are the forecast's expected 90% error at `target`, as a share of the loss. They
+    leave out the target run's own scatter, which no other run can shrink.
+    """
+
+    path: Path
+    runs: pd.DataFrame
+    flops: float
+    target: Allocation
+    error_before: float
+    error_after: float
+    warnings: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        target = {name: getattr(self.target, name) for name in ("flops", "params", "tokens", "loss")}
+        return vars(self) | {"path": str(self.path), "runs": self.runs.to_dict("records"), "target": target}
+
+    @property
+    def headline(self) -> str:
+        return (
+            f"{len(self.runs)} more runs for {self.flops:.3g} FLOPs should take the error of the forecast at "
+            f"{self.target.flops:.3g} FLOPs from ±{self.error_before:.2%} to ±{self.error_after:.2%}."
+        )
+
+    def __repr__(self) -> str:
+        return as_text(self.headline, self.runs, self.warnings)
+
+    def _repr_html_(self) -> str:
+        return as_html(self.headline, self.runs, self.warnings)
+
+
+def suggest(
+    grid: GridSource,
+    budget: float,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    target: float | None = None,
+    out: str | Path = "runs",
+    set: Mapping[str, object] | None = None,
+    where: str | None = None,
+) -> Suggestion:
+    """Write the runs within `budget` FLOPs that most narrow the forecast at `target` FLOPs, as a grid file.
+
+    The grid must have been swept under `out`. The new file also lists its finished runs, which the store already
+    holds, so that the new table and report cover the whole study. The target is by default ten times the budget or
+    the largest run, whichever is larger, and the file is NAME-next.yaml beside the grid.
+    """
+    loaded, store, budget = load_grid(grid, set), Store(out), positive("The budget", budget, "1e19")
+    planner = Planner(loaded, store, dry_run=True)
+    surveyed = planner.catch_up()
+    standings = [standing for standing in surveyed.standings if standing.status == "done"]
+    if not standings:
+        raise InputError(
+            f"{loaded.source}: none of its runs is finished in {out}, and suggestions follow from results. "
+            "Sweep it first, or give the --out and --set that it was swept with."
+        )
+    runs = load_runs(runs_table(standings), where=where)
+    cells = [standings[index].cell for index in runs.index]
+    recipe, found = learn_recipe(runs, cells), forecast(runs)
+    aim = found.allocate(10 * max(budget, runs["flops"].max()) if target is None else target)
+
+    best = [standings[index].cell for index in near_best(runs).index]
+    configs = _candidates(recipe, best, aim, budget, follows_length=_follows_length(loaded))
+    known = {cell.facts.run_id for cell in planner.plan.cells}
+    candidates = [c for c in _described(planner, configs) if c.facts.run_id not in known and _is_sound(c, best, aim)]
+    forks = {trunk: list(store.trunk(trunk).forks()) for trunk in {c.facts.trunk_id for c in candidates} if trunk}
+
+    def cost(chosen: Sequence[int]) -> float:
+        return flops_to_finish([candidates[index] for index in chosen], forks)
+
+    sizes = np.reshape([(number(cell, "params"), number(cell, "tokens")) for cell in candidates], (-1, 2))
+    outlook = Outlook(found.ensemble, sizes, (aim.params, aim.tokens))
+    choice = choose_runs(outlook, len(candidates), cost, budget)
+    if not choice.chosen:
+        raise InputError(
+            f"No run within {budget:.3g} FLOPs would narrow this forecast. The largest so far took "
+            f"{runs['flops'].max():.3g}; give a budget of about that or more."
+        )
+    chosen = sorted((candidates[index] for index in choice.chosen), key=lambda cell: cell.facts.flops)
+    table = pd.DataFrame([cell.facts.columns | {"flops": cell.facts.flops} for cell in chosen])
+    warnings = [*recipe.warnings]
+    if unfinished := sum(standing.result is None for standing in surveyed.standings):
+        warnings.append(f"{unfinished} of the grid's runs are not finished, and are left out of the new grid.")
+    result = Suggestion(
+        loaded.folder / f"{loaded.file.name}-next.yaml" if path is None else Path(path),
+        table[["params", "tokens", "flops", "lr", "batch_tokens"]],
+        cost(choice.chosen),
+        aim,
+        math.expm1(choice.before),
+        math.expm1(choice.after),
+        tuple(warnings),
+    )
+    earlier = cells if len(cells) <= MOST_LISTED else best[-MOST_LISTED:]
+    listed = [(cell.variant or "earlier", cell.config) for cell in [*chosen, *earlier]]
+    comments = [result.headline, f"The others are the finished runs of {loaded.file.name!r}, which its store holds."]
+    save_grid(result.path, grid_text(planner.plan, listed, comments))
+    return result
+
+
+def _follows_length(grid: Grid) -> bool:
+    return any(rule.tokens for rule in grid.file.rules.values())
+
+
+def _candidates(
+    recipe: Recipe, best: Sequence[Cell], aim: Allocation, budget: float, follows_length: bool
+) -> Iterator[dict[str, Any]]:
+    """Each known size at other lengths, and new sizes from half the smallest up to the target's."""
+    by_model = defaultdict(list)
+    for cell in best:
+        by_model[TransformerConfig.model_validate(cell.config["model"])].append(cell)
+    known = sorted(model.params(recipe.vocab_size) for model in by_model)
+    models = dict.fromkeys(by_model)
+    for size in [known[0] / 2, *_series(known[-1] * SIZE_STEP, aim.params, SIZE_STEP)]:
+        try:
+            models[recipe.model(size)] = None
+        except ValueError:
+            continue
+    ratios = [number(cell, "tokens") / number(cell, "params") for cell in best] + [aim.tokens / aim.params]
+    for model in models:
+        params, affordable = model.params(recipe.vocab_size), budget / recipe.flops_per_token(model)
+        trunk = max((number(cell, "tokens") for cell in by_model[model]), default=0)
+        for tokens in _series(min(ratios) * params, min(2 * max(ratios) * params, affordable + trunk), LENGTH_STEP):
+            gaps = [(abs(math.log(number(cell, "tokens") / tokens)), cell) for cell in reversed(by_model[model])]
+            gap, like = min(gaps, key=lambda pair: pair[0], default=(math.inf, None))
+            if gap < math.log(LENGTH_STEP) / 2:
+                continue
+            if like and not follows_length:  # a known run made longer or shorter shares its trunk
+                yield with_tokens(like.config, tokens, int(number(like, "batch_tokens")))
+            else:
+                yield recipe.run(model, tokens)
+
+
+def _series(low: float, high: float, step: float) -> list[float]:
+    """From `low` up to `high`, in steps that widen where there would be more than 16."""
+    return np.geomspace(low, high, min(16, 2 + int(math.log(high / low, step)))).tolist() if low < high else []
+
+
+def _described(planner: Planner, configs: Iterator[dict[str, Any]]) -> list[Cell]:
+    cells = {}
+    for config in configs:
+        try:
+            facts = planner.runner.describe(planner.runner.config_type.model_validate(config))
+        except ValueError:
+            continue
+        cells[facts.run_id] = Cell(
+            VARIANT, config, facts if planner.plan.execution.share else replace(facts, fork_step=0)
+        )
+    return list(cells.values())
+
+
+def _is_sound(cell: Cell, best: Sequence[Cell], aim: Allocation) -> bool:
+    """Whether a law could be trusted on this run as on the others: it is neither too short nor short of data."""
+    return (
+        cell.facts.flops <= aim.flops
+        and cell.facts.steps >= min(LEAST_STEPS, *(other.facts.steps for other in best))
+        and number(cell, "warmup_steps") <= LONGEST_WARMUP * cell.facts.steps
+        and number(cell, "epochs") <= max(CHEAP_EPOCHS, *(number(other, "epochs") for other in best))
+    )

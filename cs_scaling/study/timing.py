@@ -1,0 +1,111 @@
+"""How long runs will take: at the speeds that the store has measured on such devices, or else at a stated guess."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from statistics import median
+
+from cs_scaling.config.devices import DEVICES, Hardware
+from cs_scaling.errors import InputError
+from cs_scaling.study.doubts import number
+from cs_scaling.sweep.folder import load_plan
+from cs_scaling.sweep.plan import Cell, Plan
+from cs_scaling.sweep.store import Store
+from cs_scaling.sweep.survey import Survey, flops_to_finish
+
+COMPILE_SECONDS = {"cpu": 6.0, "gpu": 40.0, "tpu": 40.0}
+MOST_MEASURED = 200
+FURTHEST_SIZE = 30
+"""A speed says little about a model more than this factor larger or smaller."""
+
+
+@dataclass(frozen=True)
+class Time:
+    device: str
+    devices: int | None
+    """How many work at once; None on a cluster, where `seconds` assumes that no run waits for another."""
+    device_seconds: float
+    seconds: float
+    basis: str
+
+
+def estimate_time(plan: Plan, found: Survey, store: Store) -> Time | None:
+    """None for a task that counts no FLOPs."""
+    if not any(cell.facts.flops for cell in plan.cells):
+        return None
+    programs: dict[str, list[Cell]] = defaultdict(list)
+    for standing in found.standings:
+        if standing.result is None:
+            programs[standing.cell.facts.program].append(standing.cell)
+    hardware, speeds = plan.hardware, _speeds(plan, store)
+    costs = [flops_to_finish(cells, {}) for cells in programs.values()]
+    unstored = found.flops_left / sum(costs) if sum(costs) else 0.0
+    total, longest, used = 0.0, 0.0, []
+    for cells, cost in zip(programs.values(), costs, strict=True):
+        measured = _nearest(speeds, number(cells[0], "params"))
+        used.append(measured)
+        speed, devices = measured or hardware.expected_flops, cells[0].facts.devices
+        compiling = COMPILE_SECONDS[hardware.platform]
+        total += unstored * cost / speed + compiling * devices
+        run = min(unstored * cost, max(cell.facts.flops for cell in cells))
+        longest = max(longest, run / speed / devices + compiling)
+    devices_at_once = _devices_at_once(plan)
+    seconds = max(longest, total / (devices_at_once or math.inf))
+    return Time(hardware.name, devices_at_once, total, seconds, _basis(hardware, used))
+
+
+def _devices_at_once(plan: Plan) -> int | None:
+    execution, count = plan.execution, plan.hardware.count
+    each = max(cell.facts.devices for cell in plan.cells)
+    unseen = execution.device or execution.executor != "local" or plan.hardware.name.startswith("unnamed")
+    if execution.workers == "auto":
+        return None if unseen else count
+    return max(1, execution.workers) * each if unseen else min(count, max(1, execution.workers) * each)
+
+
+def _basis(hardware: Hardware, speeds: Sequence[float | None]) -> str:
+    unit = "core" if hardware.platform == "cpu" else "device"
+    guess = f"a guess of {hardware.expected_flops:.3g} FLOP/s a {unit}"
+    if hardware.peak_flops:
+        guess += f" ({hardware.expected_flops / hardware.peak_flops:.0%} of its bfloat16 peak; small models reach less)"
+    parts = [guess] if None in speeds or not speeds else []
+    if measured := [speed for speed in speeds if speed]:
+        parts.insert(0, f"the speeds of like runs in the store, about {median(measured):.3g} FLOP/s a {unit}")
+    return (
+        f"{' and, for other sizes, '.join(parts)}, plus {COMPILE_SECONDS[hardware.platform]:g} s to compile each shape"
+    )
+
+
+def _nearest(speeds: dict[float, float], params: float) -> float | None:
+    distances = {size: abs(math.log(size / params)) for size in speeds} if params else {}
+    size = min(distances, key=distances.__getitem__, default=None)
+    return speeds[size] if size and distances[size] <= math.log(FURTHEST_SIZE) else None
+
+
+def _speeds(plan: Plan, store: Store) -> dict[float, float]:
+    """For each size that has run on such a device, the FLOPs that one device did in a second."""
+    found = defaultdict(list)
+    name = plan.hardware.name
+    pattern = DEVICES[name].reported_as if name in DEVICES else re.escape(name)
+    stored = set(store.run_ids())
+    cells = (cell for cell in _known_cells(plan, store) if cell.facts.run_id in stored) if stored else ()
+    for cell in islice(cells, MOST_MEASURED):
+        columns = result.outcome.columns if (result := store.run(cell.facts.run_id).result()) else {}
+        speed, size = columns.get("tokens_per_second"), number(cell, "params")
+        if speed and size and re.fullmatch(pattern, str(columns.get("device")), re.IGNORECASE):
+            together = float(columns.get("pack") or 1) / cell.facts.devices
+            found[size].append(float(speed) * together * cell.facts.flops / number(cell, "tokens"))
+    return {size: median(speeds) for size, speeds in found.items()}
+
+
+def _known_cells(plan: Plan, store: Store) -> Iterator[Cell]:
+    """This plan's, then those of the store's other sweeps of the same task."""
+    yield from plan.cells
+    for name in store.sweeps():
+        with suppress(InputError):
+            other = load_plan(store, name)
+            yield from other.cells if other.task == plan.task else ()

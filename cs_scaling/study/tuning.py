@@ -1,0 +1,192 @@
+"""Axes that extend themselves until each rung's best value has a worse one on either side.
+
+A rung is the runs that differ only in the tuned settings and the seed. Each round follows from the losses of the
+rounds before it and from nothing else, so a second call makes the same decisions and finds them all in the store.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from cs_scaling.config.design import Tuning
+from cs_scaling.errors import InputError
+from cs_scaling.runner import Runner
+from cs_scaling.study import settings
+from cs_scaling.study.drafting import Drafted, Drafter, Wish
+from cs_scaling.study.settings import BATCH_SIZE, BATCH_TOKENS, look_up
+from cs_scaling.sweep.paths import assign, dotted
+from cs_scaling.sweep.plan import Cell, make_plan
+from cs_scaling.sweep.survey import Survey, flops_to_finish
+from cs_scaling.sweep.yaml_file import Place
+
+MAX_ROUNDS = 20
+Values = tuple[float, ...]
+"""One value on each tuned axis."""
+
+
+@dataclass
+class Rung:
+    wishes: dict[object, Wish] = field(default_factory=dict)
+    """One for each seed."""
+    tried: dict[Values, list[Cell]] = field(default_factory=lambda: defaultdict(list))
+    blocked: dict[Values, str] = field(default_factory=dict)
+    """Values that were wanted and are not run, with the reason."""
+
+
+def next_values(losses: Mapping[Values, float], factor: float, places: Sequence[Place]) -> list[Values]:
+    """The neighbours that the best values still lack. A diverged run has an infinite loss; ties go to the earlier."""
+    best = min(losses, key=losses.__getitem__)
+    if math.isinf(losses[best]):  # nothing has finished: lower the rates, or else raise the batch
+        rates = [axis for axis, place in enumerate(places) if place != BATCH_SIZE]
+        axis, step = (rates[0], 1 / factor) if rates else (0, factor)
+        edge = (min if rates else max)(losses, key=lambda values: values[axis])
+        return [_moved(edge, axis, _stepped(places[axis], edge[axis], step))]
+    wanted = []
+    for axis, place in enumerate(places):
+        for side in (-1, 1):
+            beyond = [values[axis] for values in losses if (values[axis] - best[axis]) * side > 0]
+            if not any(_moved(best, axis, value) in losses for value in beyond):
+                new = _stepped(place, best[axis], factor**side)
+                wanted.append(_moved(best, axis, min(beyond, key=lambda value: value * side, default=new)))
+    return [values for values in wanted if values not in losses]
+
+
+def _moved(values: Values, axis: int, value: float) -> Values:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def _stepped(place: Place, value: float, factor: float) -> float:
+    """The next value, which for a whole number is at least one further, and at least 1."""
+    new = settings.rounded(place, value * factor, 1)
+    while new == value and (place == BATCH_SIZE or settings.counts_steps(place)) and value * factor >= 0.5:
+        factor *= factor
+        new = settings.rounded(place, value * factor, 1)
+    return new or value
+
+
+class Tuner:
+    """Holds a tuned sweep's runs so far, in `drafts`, and what they cost from an empty store, in `flops`."""
+
+    def __init__(self, tuning: Tuning, drafter: Drafter, runner: Runner[Any], drafts: Sequence[Drafted]) -> None:
+        self._tuning, self._drafter, self._runner, self._grid = tuning, drafter, runner, drafter.grid
+        named = [drafter.place(name, ("tune", "axes", index)) for index, name in enumerate(tuning.axes)]
+        self._places = list(dict.fromkeys(BATCH_SIZE if place == BATCH_TOKENS else place for place in named))
+        self._rungs: dict[str, Rung] = defaultdict(Rung)
+        self._forks: dict[str, list[int]] = defaultdict(list)
+        self._round: list[Cell] = []
+        self._rounds, self._flops_before = 0, 0.0
+        self.drafts: list[Drafted] = []
+        self.warnings: list[str] = []
+        for draft in drafts:
+            cell, rung = self._cell(draft), self._rungs[self._rung_key(draft.wish)]
+            rung.wishes.setdefault(cell.config.get("seed"), draft.wish)
+            self._add(rung, self._values(cell), [draft], [cell])
+        if self.flops > tuning.max_flops:
+            raise InputError(
+                f"{self._grid.where(('tune', 'max_flops'))}: tune.max_flops is {tuning.max_flops:.3g}, and the runs "
+                f"to start from already cost {self.flops:.3g}. Tuning usually needs 4 times that."
+            )
+        # A rung with one value needs no loss to know which neighbours it lacks.
+        self._grow([(rung, dict.fromkeys(rung.tried, 0.0)) for rung in self._rungs.values() if len(rung.tried) == 1])
+
+    @property
+    def flops(self) -> float:
+        return self._flops_before + flops_to_finish(self._round, self._forks)
+
+    def extend(self, found: Survey) -> bool:
+        """Add the runs that these results call for, and say whether there are any. Every run must have ended."""
+        if found.counts["failed"]:
+            self.warnings = ["Tuning waits for the runs that failed. Run the sweep again to go on."]
+            return False
+        losses = {}
+        for standing in found.standings:
+            assert standing.result
+            outcome = standing.result.outcome
+            loss = math.inf if outcome.status == "diverged" else (outcome.columns | outcome.scores).get("loss")
+            if not isinstance(loss, int | float):
+                raise InputError(f"{self._grid.where(('tune',))}: tune compares losses, and this task gives none.")
+            losses[standing.cell.key] = math.inf if math.isnan(loss) else loss
+        self._close_round()
+        means = [
+            (rung, {values: fmean(losses[cell.key] for cell in cells) for values, cells in rung.tried.items()})
+            for rung in self._rungs.values()
+        ]
+        self._grow(means)
+        self.warnings = [] if self._round else self._unbracketed(means)
+        return bool(self._round)
+
+    def _close_round(self) -> None:
+        self._flops_before, self._rounds = self.flops, self._rounds + 1
+        for facts in (cell.facts for cell in self._round):
+            if facts.trunk_id and self._grid.file.execution.keep.trunks == "all":
+                self._forks[facts.trunk_id].append(facts.fork_step)
+        self._round = []
+
+    def _grow(self, rungs: Sequence[tuple[Rung, Mapping[Values, float]]]) -> None:
+        """Add what each rung lacks, the cheapest first, as far as the cap allows."""
+        offers = []
+        for rung, losses in rungs:
+            for values in next_values(losses, self._tuning.factor, self._places):
+                try:
+                    drafts = [self._drafter.draft(wish, self._changes(values)) for wish in rung.wishes.values()]
+                    offers.append((rung, values, drafts, [self._cell(draft) for draft in drafts]))
+                except InputError as error:
+                    rung.blocked[values] = f"the next value cannot run ({error.args[0]})"
+        cap = self._tuning.max_flops
+        for rung, values, drafts, cells in sorted(offers, key=lambda offer: offer[3][0].facts.flops):
+            if self._rounds >= MAX_ROUNDS:
+                rung.blocked[values] = f"tuning ends after {MAX_ROUNDS} rounds; start from a nearer value"
+            elif self._flops_before + flops_to_finish([*self._round, *cells], self._forks) > cap:
+                rung.blocked[values] = f"the next run would pass tune.max_flops of {cap:.3g}; raise it to go on"
+            else:
+                self._add(rung, values, drafts, cells)
+
+    def _add(self, rung: Rung, values: Values, drafts: Sequence[Drafted], cells: Sequence[Cell]) -> None:
+        if values not in rung.tried or cells[0].key not in [cell.key for cell in rung.tried[values]]:
+            rung.tried[values] += cells
+            self.drafts += drafts
+            self._round += cells
+
+    def _unbracketed(self, rungs: Sequence[tuple[Rung, Mapping[Values, float]]]) -> list[str]:
+        stopped = defaultdict(list)
+        for rung, losses in rungs:
+            for values in next_values(losses, self._tuning.factor, self._places)[:1]:
+                stopped[rung.blocked[values]].append(rung)
+        return [
+            f"The best {' or '.join(self._tuning.axes)} is not bracketed at {len(some)} of {len(rungs)} rungs, such as "
+            f"{str(next(iter(some[0].wishes.values()))) or 'the base'}: {reason}."
+            for reason, some in stopped.items()
+        ]
+
+    def _cell(self, draft: Drafted) -> Cell:
+        return make_plan(self._grid, self._runner, [draft]).cells[0]
+
+    def _rung_key(self, wish: Wish) -> str:
+        run = wish.draft.apply(self._grid.file.base)
+        for place in [("seed",), *self._changes((0,) * len(self._places))]:
+            run = assign(run, place, None)
+        return repr((wish.draft.variant, wish.point, run))
+
+    def _changes(self, values: Values) -> dict[Place, object]:
+        changes: dict[Place, object] = dict(zip(self._places, values, strict=True))
+        if BATCH_SIZE in changes and "batch_tokens" in self._runner.config_type.model_fields:
+            changes[BATCH_TOKENS] = None
+        return changes
+
+    def _values(self, cell: Cell) -> Values:
+        values = []
+        for place in self._places:
+            value = look_up(cell.config, place)
+            if place == BATCH_SIZE and value is None and not cell.config.get("stages") and "seq_len" in cell.config:
+                config = self._runner.config_type.model_validate(cell.config)
+                value = config.step_tokens // config.row_tokens
+            if isinstance(value, bool) or not isinstance(value, int | float) or value <= 0:
+                raise InputError(
+                    f"{self._grid.where(('tune', 'axes'))}: tune.axes: the runs have no positive number at "
+                    f"{dotted(place)}. Name lr, batch_size, or a dotted path that has a value in base."
+                )
+            values.append(value)
+        return tuple(values)

@@ -1,0 +1,79 @@
+"""On synthetic ladders with a known law: does `suggest` beat random rungs, and `compare` find a planted gain?
+
+python -m experiments.study_simulations [LADDERS]
+"""
+
+import sys
+
+import numpy as np
+import pandas as pd
+
+from cs_scaling.laws import forecast
+from cs_scaling.laws.comparing import compare
+from cs_scaling.laws.next_runs import Outlook, choose_runs
+from experiments.calibration import bent_loss, ladder, true_loss
+
+NOISE = 0.005
+RUNGS = np.array(
+    [(n, n * ratio) for n in 1e7 * 2 ** np.arange(0, 7.5, 0.5) for ratio in 5 * 2 ** np.arange(0, 6.5, 0.5)]
+)
+COSTS = 6 * RUNGS.prod(axis=1)
+
+
+def random_rungs(random, budget):
+    """Rungs in random order, each taken if it is still affordable. There is no limit on their number."""
+    chosen = []
+    for index in random.permutation(len(RUNGS)):
+        if COSTS[[*chosen, index]].sum() <= budget:
+            chosen.append(index)
+    return chosen
+
+
+def suggestions(random, truth):
+    """A 4 × 4 ladder, as much again to spend, and a target at 100 times its largest run."""
+    runs = ladder(random, sizes=4, lengths=4, noise=NOISE, truth=truth)
+    flops = 6 * runs["params"] * runs["tokens"]
+    first = forecast(runs, budgets=100 * flops.max())
+    target = first.predictions.loc[0, ["params", "tokens"]].to_numpy(dtype=float)
+    outlook = Outlook(first.ensemble, RUNGS, tuple(target))
+    suggested = choose_runs(outlook, len(RUNGS), lambda some: COSTS[list(some)].sum(), flops.sum()).chosen
+    for name, chosen in {"nothing": [], "random": random_rungs(random, flops.sum()), "suggested": suggested}.items():
+        params, tokens = RUNGS[list(chosen)].T
+        loss = truth(params, tokens) * np.exp(random.normal(0, NOISE, len(params)))
+        more = pd.DataFrame({"params": params, "tokens": tokens, "loss": loss})
+        found = (forecast(pd.concat([runs, more], ignore_index=True)) if chosen else first).predict(*target).iloc[0]
+        yield {
+            "added": name,
+            "runs": len(chosen),
+            "spent": COSTS[list(chosen)].sum() / flops.sum(),
+            "error %": 100 * abs(found["loss"] / truth(*target) - 1),
+            "half range %": 100 * (found["high"] - found["low"]) / 2 / found["loss"],
+            "held": found["low"] <= truth(*target) <= found["high"],
+        }
+
+
+def comparison(random, planted, **shape):
+    """The better recipe's runs are as good as the baseline's with √planted times the parameters and the tokens."""
+    recipes = {"baseline": true_loss, "better": lambda n, d: true_loss(n * planted**0.5, d * planted**0.5)}
+    tables = [ladder(random, noise=NOISE, truth=law, **shape).assign(recipe=name) for name, law in recipes.items()]
+    found = compare(pd.concat(tables, ignore_index=True), "recipe").overall.iloc[0]
+    return {
+        "planted": planted,
+        **found[["multiplier", "low", "high"]],
+        "error %": 100 * abs(found["multiplier"] / planted - 1),
+        "held": found["low"] <= planted <= found["high"],
+    }
+
+
+def main(ladders):
+    random = np.random.default_rng(0)
+    for truth in (true_loss, bent_loss):
+        rows = pd.DataFrame([row for _ in range(ladders) for row in suggestions(random, truth)])
+        print(f"suggest, under {truth.__name__}:\n{rows.groupby('added').mean().round(2)}\n", flush=True)
+    for label, shape in {"independent runs": {}, "trunks that share luck": {"trunks": 1, "shared": NOISE}}.items():
+        rows = [comparison(random, m, sizes=5, lengths=4, **shape) for m in (1.0, 2.0) for _ in range(2 * ladders)]
+        print(f"compare, 5 × 4 {label}:\n{pd.DataFrame(rows).groupby('planted').mean().round(2)}\n", flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 40)
