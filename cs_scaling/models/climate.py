@@ -1,6 +1,7 @@
 """ClimateBench's CNN-LSTM (Watson-Parris et al. 2022). The targets' branches are stacked on a leading axis.
 
-Shapes: B batch, T years, C forcings, H × W the grid and P its cells, G targets, F filters, U units.
+Shapes: B batch, T years, C forcings, H × W the grid and P its cells, G targets, F filters, K a filter's
+inputs, U units.
 """
 
 import jax
@@ -38,18 +39,22 @@ class CnnLstm(nnx.Module):
         return maps_BGP.reshape(-1, G, *forcings_BTCHW.shape[-2:])
 
     def _look(self, forcings_BTCHW: Array) -> Array:
-        """All branches' convolutions as one matrix product."""
-        batch, years, _, height, width = forcings_BTCHW.shape
-        # The mean of a 2 × 2 average pool is the mean of the cells that it covers: all but an odd last row or column.
-        height, width = height - height % 2, width - width % 2
-        padded = jnp.pad(jnp.moveaxis(forcings_BTCHW, 2, -1), ((0, 0), (0, 0), (1, 1), (1, 1), (0, 0)))
-        shifted = [padded[:, :, row : row + height, column : column + width] for row in range(3) for column in range(3)]
-        patches = jnp.concatenate(shifted, axis=-1).reshape(-1, PATCH)
-        kernels = jnp.moveaxis(self.conv_kernel[...], 0, 1).reshape(PATCH, -1)
-        responses = jax.nn.relu(patches @ kernels + self.conv_bias[...].ravel())
-        return responses.reshape(batch, years, height * width, -1).mean(axis=2).reshape(batch, years, G, -1)
+        """The spatial mean of each filter's rectified response.
 
-    def _remember(self, features_BTGF: Array) -> Array:
+        That is the filter times the mean of the patches on which it fires, and the same mean is its gradient. So no
+        activation is kept for the backward pass, and one year at a time stays in the cache.
+        """
+        filters_GKF = jnp.concatenate([self.conv_kernel[...], self.conv_bias[...][:, None]], axis=1)
+
+        def mean_firing_patch(year_BCHW: Array) -> Array:
+            patches_KBP = _patches(year_BCHW)
+            fires_GFBP = jnp.einsum("gkf,kbp->gfbp", filters_GKF, patches_KBP) > 0
+            return jnp.einsum("gfbp,kbp->bgfk", fires_GFBP.astype(jnp.float32), patches_KBP) / patches_KBP.shape[-1]
+
+        means_TBGFK = jax.lax.map(mean_firing_patch, jnp.moveaxis(forcings_BTCHW, 1, 0))
+        return jnp.sum(means_TBGFK * filters_GKF.swapaxes(1, 2), axis=-1)
+
+    def _remember(self, features_TBGF: Array) -> Array:
         """An LSTM's last state, with ReLU in both places where tanh is usual."""
         recurrent = self.lstm_recurrent[...]
 
@@ -59,6 +64,15 @@ class CnnLstm(nnx.Module):
             cell = jax.nn.sigmoid(keep) * cell + jax.nn.sigmoid(admit) * jax.nn.relu(candidate)
             return (cell, jax.nn.sigmoid(emit) * jax.nn.relu(cell)), None
 
-        drives = jnp.einsum("btgf,gfv->tbgv", features_BTGF, self.lstm_kernel[...]) + self.lstm_bias[...]
-        zeros = jnp.zeros((len(features_BTGF), G, recurrent.shape[1]))
+        drives = jnp.einsum("tbgf,gfv->tbgv", features_TBGF, self.lstm_kernel[...]) + self.lstm_bias[...]
+        zeros = jnp.zeros((features_TBGF.shape[1], G, recurrent.shape[1]))
         return jax.lax.scan(year, (zeros, zeros), drives)[0][1]
+
+
+def _patches(year_BCHW: Array) -> Array:
+    """Each cell's 3 × 3 surroundings, and a 1 for the bias."""
+    # The mean of a 2 × 2 average pool is the mean of the cells that it covers: all but an odd last row or column.
+    height, width = (size - size % 2 for size in year_BCHW.shape[2:])
+    padded = jnp.pad(year_BCHW.swapaxes(0, 1), ((0, 0), (0, 0), (1, 1), (1, 1)))
+    shifted = [padded[..., row : row + height, column : column + width] for row in range(3) for column in range(3)]
+    return jnp.concatenate([*shifted, jnp.ones_like(shifted[0][:1])]).reshape(PATCH + 1, len(year_BCHW), -1)

@@ -47,3 +47,16 @@ def test_the_forward_pass_matches_plain_numpy(grid):
     branches = [{name: array[target] for name, array in params.items()} for target in range(4)]
     expected = [[branch_in_numpy(branch, sample) for branch in branches] for sample in inputs]
     np.testing.assert_allclose(maps, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_the_convolutions_gradient_matches_finite_differences_of_plain_numpy():
+    config, generator = CnnLstmConfig(filters=3, units=5), np.random.default_rng(1)
+    params = {name: generator.normal(0, 0.4, leaf.shape) for name, leaf in shapes(config, 4, 4).items()}
+    inputs = generator.normal(size=(1, 3, 4, 4, 4))
+    gradients = jax.jit(jax.grad(lambda params: flat_emulator(config, 4, 4).bind(params)(inputs)[0, 2].sum()))(params)
+    branch = {name: array[2] for name, array in params.items()}
+    for name in ("conv_kernel", "conv_bias"):
+        nudge = 1e-7 * generator.normal(size=branch[name].shape)
+        change = branch_in_numpy(branch | {name: branch[name] + nudge}, inputs[0]) - branch_in_numpy(branch, inputs[0])
+        assert np.vdot(gradients[name][2], nudge) == pytest.approx(change.sum(), rel=1e-3)
+        assert not np.asarray(gradients[name])[[0, 1, 3]].any()  # the branches are independent

@@ -44,7 +44,7 @@ def outline(config: ClimateConfig, dataset: Dataset) -> Outline:
         rows=rows,
         step_tokens=samples / steps,
         step_flops=samples / steps * model.sample_flops(time_steps, height, width),
-        row_bytes=4 * time_steps * height * width * (PATCH + 2 * len(TARGETS) * model.filters),
+        row_bytes=4 * height * width * (PATCH + 2 * len(TARGETS) * model.filters) + dataset.shape.sample_bytes,
         input_bytes=dataset.shape.sample_bytes,
     )
     return Outline(
