@@ -20,6 +20,7 @@ from cs_scaling.sweep.store import RESERVED_NAMES
 from cs_scaling.sweep.yaml_file import Document, Place, parse_yaml
 
 MAX_BYTES = 1_000_000
+PATH_FIELDS = ("path", "validation", "tokenizer")
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -122,7 +123,7 @@ def load_grid(source: str | Path | Mapping[str, Any], settings: Mapping[str, obj
 
     for setting, value in (settings or {}).items():
         section, _, rest = setting.partition(".")
-        value = _from_here(_plain(value), folder)
+        value = _from_here(value, folder) if setting.endswith(PATH_FIELDS) else _plain(value)
         axes = given["grid"] if isinstance(given.get("grid"), dict) else {}
         if setting in axes and isinstance(value, list):
             section, rest = "grid", setting
@@ -160,6 +161,6 @@ def _from_here(value: object, folder: Path) -> object:
     def found(root: Path) -> bool:
         return any(glob.iglob(str(value), root_dir=root))  # noqa: PTH207 - it may be absolute
 
-    if isinstance(value, str) and re.search(r"[/.]", value) and found(Path.cwd()) and not found(folder):
+    if isinstance(value, str | Path) and found(Path.cwd()) and not found(folder):
         return str(Path.cwd() / value)
-    return value
+    return _plain(value)

@@ -1,0 +1,55 @@
+"""Us beside PyTorch, in turns within one run. Use a Linux machine with nothing else going.
+
+    python -m experiments.benchmark [steady] [study] [overheads]    # on a CPU; all three take about 40 minutes
+    python -m experiments.benchmark gpu
+
+PyTorch is installed in .venv-torch on the first call, unless --torch names a Python that has it.
+"""
+
+import argparse
+import subprocess
+import tempfile
+import venv
+from pathlib import Path
+
+from experiments.speed import overheads, steady, study
+
+ENVIRONMENT = Path(__file__).parent.parent / ".venv-torch"
+
+
+def torch_python():
+    python, ready = ENVIRONMENT / "bin" / "python", ENVIRONMENT / "installed"
+    if not ready.exists():
+        venv.create(ENVIRONMENT, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", "torch==2.13.0", "numpy"], check=True)
+        ready.touch()
+    return python
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=["steady", "study", "overheads"])
+    parser.add_argument("--torch", type=Path, help="the Python of an environment with PyTorch")
+    parser.add_argument("--shapes", nargs="+", default=list(steady.SHAPES))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--study-rounds", type=int, default=1)
+    parser.add_argument("--compile-study", action="store_true", help="the rival uses torch.compile in the study too")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        parts = {
+            "steady": lambda: steady.on_cpu(scratch, given.torch or torch_python(), given.rounds, given.shapes),
+            "study": lambda: study.on_cpu(
+                scratch, given.torch or torch_python(), given.study_rounds, given.compile_study
+            ),
+            "overheads": lambda: overheads.on_cpu(scratch, given.rounds),
+            "gpu": lambda: steady.on_gpu(scratch, given.torch or torch_python(), given.rounds),
+        }
+        if unknown := set(given.parts) - set(parts):
+            parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(parts)}")
+        for part in given.parts:
+            parts[part]()
+
+
+if __name__ == "__main__":
+    main()

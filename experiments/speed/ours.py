@@ -1,0 +1,37 @@
+"""Our trainer, answering requests as the rival does. The time is by wall clock, so input and logging count."""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from cs_scaling import Execution
+from cs_scaling.runner import Job, Monitor, Setting
+from cs_scaling.sweep.hardware import find_hardware
+from cs_scaling.train.language import LanguageRunner
+
+
+class Stopwatch(Monitor):
+    def __init__(self):
+        self.laps = []
+
+    def advanced(self, job, progress):
+        self.laps.append((job, time.perf_counter(), progress))
+
+
+def train(request, runner):
+    watch = Stopwatch()
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [Path(scratch, str(seed)) for seed in range(request.get("pack", 1))]
+        runner.run([Job(request["config"] | {"seed": int(f.name)}, f, f) for f in folders], watch)
+    laps = [lap for lap in watch.laps if lap[0].folder == folders[0]]
+    (_, began, first), (_, ended, last) = laps[0], laps[-1]
+    return {"steps_per_second": len(folders) * (last.step - first.step) / (ended - began), **last.metrics}
+
+
+if __name__ == "__main__":
+    execution = Execution(**json.loads(sys.argv[1]))
+    language = LanguageRunner(Setting(execution, find_hardware(execution, dry_run=False), Path(sys.argv[2])))
+    for line in sys.stdin:
+        print(json.dumps(train(json.loads(line), language)), flush=True)
