@@ -1,7 +1,7 @@
 """The whole loop with real training on a CPU: sweeps/ladder.yaml, the config written for 10 times its largest rung
 with three seeds, and half and twice that size at the same compute.
 
-    python experiments/whole_loop.py [FOLDER]
+    python -m experiments.whole_loop [FOLDER]
 
 The forecast is written to FOLDER/big.yaml and printed before the big run starts. Running it again resumes.
 """

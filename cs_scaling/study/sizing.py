@@ -16,7 +16,7 @@ FURTHEST = 1.5
 """A shape whose count is off by more than this factor is refused."""
 MAX_WIDTH = 2**17
 
-_TIERS = ((4096, 1024, 128), (2048, 512, 128), (1024, 256, 64), (512, 128, 64), (256, 64, 32), (64, 16, 16), (0, 8, 8))
+_TIERS = ((4096, 1024, 128), (2048, 512, 128), (1024, 256, 64), (512, 128, 64), (256, 32, 32), (64, 16, 16), (0, 8, 8))
 """From each width on: what widths are multiples of, and the head size. Wider models' heads divide more ways."""
 _COUNT_SLACK, _DEPTH_SLACK, _MLP_SLACK = 0.03, 0.25, 0.15
 """Deviations in logarithms that count as equally bad."""
