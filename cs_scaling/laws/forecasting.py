@@ -247,6 +247,11 @@ def _doubts(result: Forecast, allocates: bool) -> Iterator[str]:
         )
     elif len(folds) == 1:
         yield "Little evidence: the range rests on a single backtest. Add smaller sizes, which cost little."
+    if (widest := (result.predictions["high"] / result.predictions["loss"]).max() - 1) > 0.1:
+        yield (
+            f"The range reaches {widest:.0%} above the forecast: these runs say little about that far. "
+            "Add runs nearer to the target, and see what `audit` finds."
+        )
     if len(folds) and reach > 3 * folds["reach"].max():
         yield (
             f"The forecast reaches {reach:,.0f} times the largest run's compute, and the backtest only "

@@ -55,8 +55,9 @@ def test_the_form_that_backtests_best_gets_the_weight():
 
 
 def test_a_poor_backtest_widens_the_range(exact):
-    noisy = forecast(ladder(noise=0.03), FAR).predictions
-    assert half_width(noisy) > 2 * half_width(exact.predict(**FAR))
+    noisy = forecast(ladder(noise=0.05), FAR)
+    assert half_width(noisy.predictions) > 2 * half_width(exact.predict(**FAR))
+    assert "these runs say little" in noisy.warnings[0]
 
 
 def test_runs_that_share_a_trunk_count_as_less_evidence():
