@@ -12,6 +12,7 @@ from cs_scaling.config.base import AddedLater, Config, Unhashed, digest
 from cs_scaling.sweep.yaml_file import parse_yaml
 from tests import tiny
 
+MUP = {"parameterization": "mup", "base_hidden_size": 8}
 positive = st.floats(1e-9, 1e6)
 models = st.builds(
     TransformerConfig,
@@ -81,9 +82,9 @@ def test_with_stages_an_unset_schedule_is_constant_so_that_the_rate_decays_once(
         (tiny.stages() | {"seq_len": 8}, "remove seq_len"),
         (tiny.stages(untie_stage=0), "tie_word_embeddings"),
         ({"steps": 9, "optimizer": {"lr_scheduler": {"warmup_steps": 9}}}, "warmup"),
-        ({"steps": 9, "optimizer": {"kind": "adafactor"}, "model": {"parameterization": "mup", "base_hidden_size": 8}}, "no rule"),
+        ({"steps": 9, "optimizer": {"kind": "adafactor"}, "model": MUP}, "no rule"),
     ],
-)  # fmt: skip
+)
 def test_a_run_that_makes_no_sense_is_refused_when_it_is_made(fields, message):
     with pytest.raises(ValidationError, match=message):
         TrainingConfig(**fields)

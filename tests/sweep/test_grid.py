@@ -137,10 +137,16 @@ def test_a_file_as_people_save_it_gives_the_clean_file_s_runs(plan, save):
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
 BAD = {
     "misspelt key": (GRID.replace("seq_len", "seq_lne"), "grid.yaml:6: seq_lne: unknown key. Did you mean 'seq_len'?"),
-    "misspelt deep key": (GRID.replace("peak_value", "peak_valu"), ":5: optimizer.lr_scheduler.peak_valu: unknown key. Did you mean 'peak_value'?"),
+    "misspelt deep key": (
+        GRID.replace("peak_value", "peak_valu"),
+        ":5: optimizer.lr_scheduler.peak_valu: unknown key. Did you mean 'peak_value'?",
+    ),
     "misspelt axis": (more("grid:\n  modle.hidden_size: [32]"), ":10: modle: unknown key. Did you mean 'model'?"),
     "misspelt section": (more("gird: {}"), ":9: gird: unknown key. Did you mean 'grid'?"),
-    "misspelt execution": (more("execution:\n  worker: 2"), ":10: execution.worker: unknown key. Did you mean 'workers'?"),
+    "misspelt execution": (
+        more("execution:\n  worker: 2"),
+        ":10: execution.worker: unknown key. Did you mean 'workers'?",
+    ),
     "misspelt kind": (GRID.replace("stable", "stabel"), "Did you mean 'warmup_stable_decay'?"),
     "misspelt task": (more("task: rolout"), ":9: unknown task 'rolout'. Did you mean 'rollout'?"),
     "misplaced key": (GRID + "  dtype: bfloat16", "Did you mean 'model.dtype'?"),
@@ -164,7 +170,7 @@ BAD = {
     "self-reference": ("base: &a {model: *a}", "no &a stands before this alias"),
     "huge file": ("#" * 1_000_001, "larger than the limit of 1 MB"),
     "huge grid": (more("grid:\n" + "".join(f"  a{n}: {list(range(100))}\n" for n in range(9))), "the limit is 100,000"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("text", "message"), BAD.values(), ids=BAD)
