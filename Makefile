@@ -9,6 +9,9 @@ quickstart: .venv/installed  ## train a small ladder, fit its law, and write a r
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
+test-slurm: .venv/installed-dev  ## installs Slurm if need be, as root or with sudo
+	.ci/with-slurm $(BIN)/python -m pytest -q -m slurm tests/sweep
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

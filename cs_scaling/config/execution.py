@@ -1,8 +1,9 @@
 """How to run a sweep. Nothing here is part of a run's id."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import PositiveFloat, ValidationError, WrapValidator, field_validator, model_validator
+from pydantic import AfterValidator, PositiveFloat, ValidationError, WrapValidator, field_validator, model_validator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from cs_scaling.config.base import Config, Count, Text, Whole
@@ -50,10 +51,71 @@ class Keep(Config):
     """Trunks' fork points, for budgets added later. `last` keeps each trunk's furthest."""
 
 
+def _one_line(text: str) -> str:
+    if not text.isprintable() or "\\" in text:
+        raise ValueError(f"{text!r} cannot stand in a job script; remove its line breaks and backslashes")
+    return text
+
+
+_OWN_OPTIONS = {
+    "array", "chdir", "cpus-per-task", "error", "hold", "job-name", "no-requeue", "nodes", "ntasks", "ntasks-per-node",
+    "output", "signal", "time", "wait", "wrap",
+}  # fmt: skip
+
+
+def _sbatch_option(text: str) -> str:
+    if not (found := re.fullmatch(r"--([a-z][a-z-]*)(=.+)?", text)):
+        raise ValueError(f"{text!r} is not a long option of sbatch; write it as --name or --name=value")
+    if found[1] in _OWN_OPTIONS:
+        raise ValueError(f"--{found[1]} is set by the sweep, from the other fields of execution; remove it")
+    return text
+
+
+Line = Annotated[Text, AfterValidator(_one_line)]
+
+
+class Slurm(Config):
+    """What each job asks Slurm for. Whatever is left out is the cluster's default."""
+
+    partition: Line | None = None
+    account: Line | None = None
+    qos: Line | None = None
+    constraint: Line | None = None
+    minutes: Count = 240
+    """The time limit. A job saves before it ends and is queued again, so runs may be longer."""
+    devices_per_node: Count = 8
+    """A run with more devices spans several nodes."""
+    gpu_type: Line | None = None
+    """Slurm's name for the GPUs, as in `--gres=gpu:h100:8`."""
+    cpus_per_device: Count | None = None
+    """By default 4 for an accelerator. On a CPU a device is a core."""
+    memory_gb_per_device: PositiveFloat | None = None
+    """Of the host's memory."""
+    options: tuple[Annotated[Line, AfterValidator(_sbatch_option)], ...] = ()
+    """Any other options of sbatch, such as `--exclusive` or `--mail-type=FAIL`."""
+    setup: tuple[Text, ...] = ()
+    """Shell commands that each job runs first, such as `module load cuda`."""
+
+    @field_validator("minutes")
+    @classmethod
+    def _time_to_work(cls, minutes: int) -> int:
+        if minutes < 3:
+            raise ValueError("a job needs at least 3 minutes, since Slurm's notice of the end may come a minute early")
+        return minutes
+
+
+class Wandb(Config):
+    """Where in Weights & Biases the runs go. Its own WANDB_ variables give the key, the mode and the rest."""
+
+    project: Text = "cs-scaling"
+    entity: Text | None = None
+
+
 class Execution(Config):
     executor: Literal["local", "slurm"] = "local"
     workers: Annotated[Whole | Auto, OR_AUTO] = "auto"
-    """How many run at once: by default one per core or accelerator. 0 runs in the calling process."""
+    """How many run at once: by default one per core or accelerator, or 32 Slurm jobs of each size.
+    0 runs in the calling process."""
     share: bool = True
     """Whether runs that differ only in length train their common steps once."""
     platform: Platform | None = None
@@ -63,7 +125,7 @@ class Execution(Config):
     devices_per_run: Annotated[Count | Auto, OR_AUTO] = "auto"
     mesh: Mesh | None = None
     processes: Count = 1
-    """How many processes on this machine share each run's devices."""
+    """How many processes share each run's devices."""
     distributed: bool = False
     """Whether this command is started on every host of a slice or cluster, to form one worker."""
     micro_batch_size: Annotated[Count | Auto, OR_AUTO] = "auto"
@@ -81,6 +143,10 @@ class Execution(Config):
     lease_seconds: PositiveFloat = 120.0
     """How long a worker may be silent before another takes over its run."""
     keep: Keep = Keep()
+    slurm: Slurm = Slurm()
+    tensorboard: bool = False
+    """Whether to write each run's metrics for TensorBoard, in the sweep's folder."""
+    wandb: Wandb | None = None
 
     @field_validator("device")
     @classmethod
@@ -102,6 +168,10 @@ class Execution(Config):
             raise ValueError("with distributed, give devices_per_run or mesh for all hosts together, and no processes")
         if self.workers == 0 and (self.distributed or self.processes > 1):
             raise ValueError("workers: 0 runs in this one process; remove it to use several")
+        if self.executor == "slurm" and (self.distributed or self.workers == 0):
+            raise ValueError(
+                "Slurm starts the workers, on as many nodes as they need; remove distributed or workers: 0"
+            )
         return self
 
     @property

@@ -11,9 +11,12 @@ from pathlib import Path
 
 from cs_scaling.sweep.folder import save_plan
 from cs_scaling.sweep.local import run_locally
+from cs_scaling.sweep.needs import trunk_of
 from cs_scaling.sweep.plan import Plan
-from cs_scaling.sweep.store import Store, Unit, discard
+from cs_scaling.sweep.slurm import run_on_slurm
+from cs_scaling.sweep.store import Store, discard
 from cs_scaling.sweep.survey import Standing, Survey, survey
+from cs_scaling.sweep.trackers import check_installed
 from cs_scaling.sweep.worker import Orders
 
 WATCH_SECONDS = 0.5
@@ -34,14 +37,15 @@ class Launch:
 def launch(plan: Plan, store: Store, watcher: Watcher | None = None) -> Launch:
     """Finished and diverged runs are left alone, failed ones are tried again, and interrupted ones resume."""
     store.create()
+    before, call, trouble = survey(plan, store), uuid.uuid4().hex[:12], None
     try:
         save_plan(store, plan)
     except OSError as error:
         store.warnings.append(f"The plan could not be saved for `status`: {error.strerror}.")
-    before, call, trouble = survey(plan, store), uuid.uuid4().hex[:12], None
     missing = tuple(standing.cell for standing in before.standings if standing.result is None)
     trains = {cell.key for cell in missing if not store.run(cell.facts.run_id).weights()}
     if missing:
+        check_installed(plan.execution)
         for cell in missing:
             store.run(cell.facts.run_id).forgive()
         targets = tuple(index for index, standing in enumerate(before.standings) if standing.result is None)
@@ -52,7 +56,8 @@ def launch(plan: Plan, store: Store, watcher: Watcher | None = None) -> Launch:
     after = survey(plan, store, before)
     standings = tuple(_given_up(store, s, trouble) if s.open else s for s in after.standings)
     _tidy(plan, store, standings)
-    attempts = [attempt for unit in _units(replace(plan, cells=missing), store) for attempt in unit.attempts()]
+    units = {unit for cell in missing for unit in (store.run(cell.facts.run_id), trunk_of(cell, store)) if unit}
+    attempts = [attempt for unit in units for attempt in unit.attempts()]
     diaries = [attempt.diary() for attempt in attempts if attempt.holder and attempt.holder.call == call]
     return Launch(
         replace(after, standings=standings),
@@ -63,7 +68,7 @@ def launch(plan: Plan, store: Store, watcher: Watcher | None = None) -> Launch:
 
 
 def _executor(plan: Plan) -> Callable[[Orders, Store], str | None]:
-    return run_locally
+    return run_on_slurm if plan.execution.executor == "slurm" else run_locally
 
 
 @contextmanager
@@ -88,15 +93,10 @@ def _watching(plan: Plan, store: Store, latest: Survey, watcher: Watcher | None)
 
 
 def _given_up(store: Store, standing: Standing, trouble: str | None) -> Standing:
-    reason = trouble or "Its worker ended without a result."
-    with suppress(OSError):
-        store.run(standing.cell.facts.run_id).fail(reason)
-    return Standing(standing.cell, "failed", reason=reason)
-
-
-def _units(plan: Plan, store: Store) -> set[Unit]:
-    trunks = {cell.facts.trunk_id for cell in plan.cells if cell.facts.fork_step and cell.facts.trunk_id}
-    return {store.run(cell.facts.run_id) for cell in plan.cells} | set(map(store.trunk, trunks))
+    if trouble and standing.status == "pending":  # one that is running is another launcher's
+        with suppress(OSError):
+            store.run(standing.cell.facts.run_id).fail(trouble)
+    return Standing(standing.cell, "failed", reason=trouble or "It failed, and another launcher is trying it again.")
 
 
 def _tidy(plan: Plan, store: Store, standings: tuple[Standing, ...]) -> None:

@@ -24,6 +24,8 @@ class Holder:
     call: str
     """Names the launcher's call that the holder works for."""
     lease_seconds: float
+    job: str | None = None
+    """The Slurm job that the holder is."""
     machine: str = field(default_factory=lambda: _machine())
     pid: int = field(default_factory=os.getpid)
     born: float = field(default_factory=lambda: _birth(psutil.Process()))
@@ -35,7 +37,9 @@ class Holder:
             process = psutil.Process(self.pid)
             return process.status() == psutil.STATUS_ZOMBIE or abs(_birth(process) - self.born) > 2
         except psutil.NoSuchProcess:
-            return True
+            return not psutil.pid_exists(self.pid)  # another user's may only be hidden
+        except psutil.AccessDenied:
+            return False
 
 
 def _birth(process: psutil.Process) -> float:
@@ -105,6 +109,16 @@ class Attempt:
     def release(self) -> None:
         with suppress(OSError):
             (self.folder / "holder.json").rename(self.folder / "released.json")
+
+    def last_words(self) -> str | None:
+        with suppress(OSError, ValueError):
+            return (self.folder / "error.txt").read_text(encoding="utf-8")
+        return None
+
+    def leave_last_words(self, reason: str) -> None:
+        """Only the first of a team's processes is heard: the others merely lose their connection to it."""
+        with suppress(OSError), (self.folder / "error.txt").open("x", encoding="utf-8") as file:
+            file.write(reason)
 
     def diary(self) -> Diary:
         with suppress(OSError, ValueError, TypeError):

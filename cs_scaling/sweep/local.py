@@ -1,5 +1,6 @@
 """Runs a plan on this machine, in plain subprocesses: `multiprocessing` would rerun a user's unguarded script."""
 
+import _thread
 import os
 import signal
 import socket
@@ -8,8 +9,8 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,28 +20,52 @@ from cs_scaling.runner import Rendezvous
 from cs_scaling.sweep.hardware import holds_accelerator
 from cs_scaling.sweep.seats import Seat, seating
 from cs_scaling.sweep.store import Store
-from cs_scaling.sweep.worker import STOPPED, Orders, Worker
+from cs_scaling.sweep.survey import Headway
+from cs_scaling.sweep.worker import STOPPED, Orders, Worker, explain
 
 POLL_SECONDS = 0.05
-MOST_CRASHES = 2
-"""A seat is given up when its worker has ended this often in an error of its own, with nothing settled between."""
-MOST_KILLS = 20
+MOST_CRASHES, MOST_KILLS = 2, 20
+"""A seat is given up when its worker has crashed, or been killed, this often while the sweep got no further."""
 
 
 def run_locally(orders: Orders, store: Store) -> str | None:
     """Work until the targets are settled. Says why, if the workers could not go on."""
-    plan = orders.plan
-    unimportable = "__main__" in plan.modules or plan.task.startswith("__main__:")
-    if plan.execution.workers == 0 or unimportable or holds_accelerator():
-        Worker(orders, threading.Event()).work()
+    if orders.plan.execution.workers == 0 or orders.needs_the_caller or holds_accelerator():
+        try:
+            with _stopping_on_ctrl_c(orders.grace_seconds) as stop:
+                Worker(orders, stop).work()
+        except OSError as error:  # the store could not even take a claim or a failure
+            return explain(error)
         return None
     trouble = None
-    for devices in sorted({plan.cells[index].facts.devices for index in orders.targets}, reverse=True):
-        targets = tuple(index for index in orders.targets if plan.cells[index].facts.devices == devices)
-        own = replace(orders, targets=targets)
-        crews = [Crew(own, seats, store) for seats in seating(plan, store, devices)[: len(targets)]]
-        trouble = _supervise(crews, orders.grace_seconds) or trouble
+    for devices, own in orders.by_devices().items():
+        crews = [Crew(own, seats, store) for seats in seating(orders.plan, store, devices)[: len(own.targets)]]
+        trouble = _supervise(crews, own.grace_seconds) or trouble
     return trouble
+
+
+@contextmanager
+def _stopping_on_ctrl_c(grace_seconds: float) -> Iterator[threading.Event]:
+    """Lets work in this process save first. A second Ctrl-C, or the end of the grace, interrupts it at once."""
+    stop, impatience = threading.Event(), threading.Timer(grace_seconds, _thread.interrupt_main)
+    ours = threading.current_thread() is threading.main_thread()
+    if not ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield stop
+        return
+
+    def ask_to_stop(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stop.set()
+        impatience.start()
+
+    signal.signal(signal.SIGINT, ask_to_stop)
+    try:
+        yield stop
+    finally:
+        impatience.cancel()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if stop.is_set():
+        raise KeyboardInterrupt
 
 
 def _supervise(crews: Sequence["Crew"], grace_seconds: float) -> str | None:
@@ -86,24 +111,28 @@ class Process:
         with suppress(OSError):
             self.popen.stdin.write(message)
             self.popen.stdin.flush()
-        for line in self.popen.stdout:
-            self.last_words.extend(filter(None, [line.decode(errors="replace").strip()]))
-            with suppress(OSError):
-                log.parent.mkdir(parents=True, exist_ok=True)
-                with log.open("ab") as file:
-                    file.write(line)
+        with self.popen.stdout as lines:
+            for line in lines:
+                self.last_words.extend(filter(None, [line.decode(errors="replace").strip()]))
+                with suppress(OSError):
+                    log.parent.mkdir(parents=True, exist_ok=True)
+                    with log.open("ab") as file:
+                        file.write(line)
 
     @property
     def running(self) -> bool:
         return self.popen.poll() is None
 
     def end(self) -> None:
-        self.popen.kill()
-        self.popen.wait()
-        self._talk.join(timeout=2)
-        with suppress(OSError):
-            assert self.popen.stdin
-            self.popen.stdin.close()
+        """Kill it, and whatever it started."""
+        assert self.popen.stdin
+        if not self.popen.stdin.closed:
+            with suppress(OSError):
+                os.killpg(self.popen.pid, signal.SIGKILL)
+            self.popen.wait()
+            self._talk.join(timeout=2)
+            with suppress(OSError):
+                self.popen.stdin.close()
 
 
 class Crew:
@@ -113,7 +142,8 @@ class Crew:
         self.orders, self.seats, self.store = orders, seats, store
         self.processes: list[Process] = []
         self.trouble: str | None = None
-        self._crashes = self._kills = self._settled = 0
+        self._crashes = self._kills = 0
+        self._headway = Headway(replace(orders.plan, cells=tuple(orders.cells)), store)
 
     def start(self) -> None:
         log = self.store.root / self.orders.plan.name / "logs" / f"{self.orders.call}.log"
@@ -138,19 +168,17 @@ class Crew:
 
     def tend(self) -> bool:
         """Start the worker again if it died. Says whether it is still at work."""
-        dead = next((process for process in self.processes if process.popen.poll()), None)
-        if dead is None or self.trouble:
+        dead = [process for process in self.processes if process.popen.poll()]
+        if not dead or self.trouble:
             return self.trouble is None
         self.end()
-        runs = [self.store.run(self.orders.plan.cells[index].facts.run_id) for index in self.orders.targets]
-        settled = sum(bool(run.failure() or run.result()) for run in runs)
-        if settled > self._settled:
-            self._crashes, self._kills, self._settled = 0, 0, settled
-        status = dead.popen.returncode
-        crashed = status > 0 and status != STOPPED
+        if self._headway.made():
+            self._crashes = self._kills = 0
+        statuses = [process.popen.returncode for process in dead]
+        crashed = all(status > 0 and status != STOPPED for status in statuses)
         self._crashes, self._kills = self._crashes + crashed, self._kills + (not crashed)
         if self._crashes >= MOST_CRASHES or self._kills >= MOST_KILLS:
-            self.trouble = f"Its worker could not go on (exit status {status}): {dead.last_words[0]}"
+            self.trouble = f"Its worker could not go on (exit status {statuses[0]}): {dead[0].last_words[0]}"
         else:
             self.start()
         return self.trouble is None

@@ -30,6 +30,8 @@ def worker_environment(plan: Plan, store: Store, local_devices: int) -> dict[str
         "XLA_PYTHON_CLIENT_MEM_FRACTION": str(USABLE_MEMORY),
         "OPENBLAS_NUM_THREADS": "1",
     }
+    if plan.execution.device and plan.hardware.platform == "gpu":
+        defaults["JAX_PLATFORMS"] = "cuda,cpu"  # or a node without the plug-in would train on its CPU
     settings = {name: os.environ.get(name, value) for name, value in defaults.items()}
     if plan.hardware.platform == "cpu":
         settings |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(local_devices)}
@@ -61,10 +63,16 @@ def seating(plan: Plan, store: Store, devices: int) -> list[list[Seat]]:
     return [seats[start : start + execution.processes] for start in range(0, count, execution.processes)]
 
 
+def gpu_share(index: int, devices: int) -> dict[str, str]:
+    """The environment that gives one of a machine's processes its own GPUs, among those that this one may use."""
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = allowed.split(",") if allowed else [str(number) for number in range((index + 1) * devices)]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names[index * devices :][:devices])}
+
+
 def _seat(plan: Plan, index: int, count: int, devices: int, environment: dict[str, str]) -> Seat:
     if plan.hardware.platform == "gpu":
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(plan.hardware.count)))).split(",")
-        return Seat((), environment | {"CUDA_VISIBLE_DEVICES": ",".join(visible[index * devices :][:devices])})
+        return Seat((), environment | gpu_share(index, devices))
     if plan.hardware.platform == "tpu":
         one_chip = {
             "TPU_VISIBLE_CHIPS": str(index),

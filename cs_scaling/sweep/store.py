@@ -7,15 +7,19 @@ store/<run id>/failure.json       why the last attempt failed
 store/<run id>/attempts/<n>/      a claim, its progress, and its snapshots/<step>/
 trunks/<trunk id>/forks/<step>/   snapshots that runs branch from; a trunk has attempts and a result too
 data/  compiled/                  prepared data, and JAX's compilation cache
-<sweep's name>/                   plan.json, results.csv, report.html, logs/
+slurm-jobs/<job name>/            orders, scripts and logs of Slurm jobs
+<sweep's name>/                   plan.json, results.csv, report.html, logs/, tensorboard/, wandb/
 """
 
 import json
+import math
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import zstandard
 
 from cs_scaling.errors import InputError
 from cs_scaling.files import scratch_beside, write_atomically
@@ -24,7 +28,7 @@ from cs_scaling.sweep import leases
 from cs_scaling.sweep.leases import Attempt, Holder, numbered, rename_unless_taken
 
 FORMAT = 1
-RESERVED_NAMES = {"store", "store.json", "trunks", "data", "compiled"}
+RESERVED_NAMES = {"store", "store.json", "trunks", "data", "compiled", "slurm-jobs"}
 SNAPSHOTS_KEPT = 2
 """The one before the newest is there in case the newest turns out damaged."""
 _COPIES = ("result.json", "result.copy.json")
@@ -60,6 +64,7 @@ class Store:
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser().absolute()
         self.data, self.compiled = self.root / "data", self.root / "compiled"
+        self.slurm_jobs = self.root / "slurm-jobs"
         self.mends = False
         self.warnings: list[str] = []
         if self.root.exists() and not self.root.is_dir():
@@ -76,6 +81,18 @@ class Store:
         if not self._marked:
             write_versioned(self.root / "store.json", {})
         self.mends = self._marked = True
+
+    def drop_torn_programs(self) -> None:
+        """JAX writes its cache in place, and never replaces an entry that a kill or a full disk has cut short."""
+        stamp = self.compiled / "checked"
+        with suppress(OSError):
+            since = stamp.stat().st_mtime - 2 if stamp.exists() else 0  # some file systems' times are coarse
+            stamp.touch()
+            for entry in [entry for entry in self.compiled.glob("*-cache") if entry.stat().st_mtime >= since]:
+                try:
+                    zstandard.decompress(entry.read_bytes())
+                except zstandard.ZstdError:
+                    entry.unlink()
 
     def run(self, run_id: str) -> "Unit":
         return Unit(self, self.root / "store" / run_id)
@@ -158,12 +175,14 @@ class Unit:
 
     def weights(self) -> Path | None:
         """The outputs that still hold the run's weights."""
-        places = [self.folder / "result", *self.folder.glob("scores/*")]
-        return next((place for place in places if (place / WEIGHTS).exists()), None)
+        return next((outputs for outputs in self._outputs() if (outputs / WEIGHTS).exists()), None)
 
     def drop_weights(self) -> None:
-        for weights in [self.folder / "result" / WEIGHTS, *self.folder.glob(f"scores/*/{WEIGHTS}")]:
-            discard(weights)
+        for outputs in self._outputs():
+            discard(outputs / WEIGHTS)
+
+    def _outputs(self) -> list[Path]:
+        return [self.folder / "result", *self.folder.glob("scores/*")]
 
     def failure(self) -> str | None:
         try:
@@ -180,6 +199,9 @@ class Unit:
     def forks(self) -> dict[int, Path]:
         return dict(numbered(self.folder / "forks"))
 
+    def has_fork(self, step: int) -> bool:
+        return (self.folder / "forks" / str(step)).exists()
+
     def publish_fork(self, step: int, snapshot: Path) -> None:
         (self.folder / "forks").mkdir(exist_ok=True)
         rename_unless_taken(snapshot, self.folder / "forks" / str(step))
@@ -195,13 +217,18 @@ class Unit:
         for _, old in [found for found in self.snapshots() if found[0] <= step][:-SNAPSHOTS_KEPT]:
             discard(old)
 
-    def sweep_up(self, up_to: float = float("inf")) -> None:
+    def sweep_up(self, up_to: float = math.inf) -> None:
         """Remove snapshots up to a step, and whatever attempts that have ended left half written."""
-        for step, snapshot in self.snapshots():
-            if step <= up_to:
-                discard(snapshot)
         for attempt in self.attempts():
-            litter = [path for path in attempt.folder.iterdir() if path.name != "snapshots" and path.is_dir()]
-            if litter and (attempt.released or (attempt.holder and attempt.holder.is_dead_here())):
-                for path in litter:
+            folders = [path for path in attempt.folder.iterdir() if path.is_dir()]
+            if not folders:
+                continue
+            for step, snapshot in numbered(attempt.folder / "snapshots"):
+                if step <= up_to:
+                    discard(snapshot)
+            # A holder that is only silent may wake and publish, so its folders stay until it could no longer win.
+            dead = attempt.released or (attempt.holder is not None and attempt.holder.is_dead_here())
+            if dead or (up_to == math.inf and not attempt.alive):
+                half_removed = attempt.folder.glob("snapshots/.*")
+                for path in [*half_removed, *(path for path in folders if path.name != "snapshots")]:
                     shutil.rmtree(path, ignore_errors=True)

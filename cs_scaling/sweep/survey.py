@@ -1,5 +1,6 @@
 """Where a plan stands, read from the store."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Literal
 
 from cs_scaling.runner import Result
 from cs_scaling.sweep.leases import Diary
+from cs_scaling.sweep.needs import trunk_of
 from cs_scaling.sweep.plan import Cell, Plan
 from cs_scaling.sweep.store import Store, Unit
 
@@ -32,6 +34,8 @@ class Survey:
     """What finishing costs, counting shared steps once and stored steps not at all."""
     live: tuple[Diary, ...]
     """Of the attempts under way."""
+    flops_failed: float = 0.0
+    """The part of what is left that only another call will try."""
 
     @property
     def counts(self) -> Counter[str]:
@@ -41,52 +45,57 @@ class Survey:
     def seconds_left(self) -> float | None:
         """At the pace of the attempts under way."""
         pace = sum(diary.flops / diary.seconds for diary in self.live if diary.seconds)
-        return self.flops_left / pace if pace else None
+        return (self.flops_left - self.flops_failed) / pace if pace else None
+
+
+@dataclass(frozen=True)
+class _Work:
+    """How far an unfinished run or trunk has come."""
+
+    steps: tuple[int, ...] = ()
+    """Those from which it could go on."""
+    diary: Diary | None = None
+    """Of the attempt under way."""
+
+
+def _work_on(unit: Unit) -> _Work:
+    if not unit.folder.exists():
+        return _Work()
+    stored = (*unit.forks(), *(step for step, _ in unit.snapshots()))
+    if attempt := unit.live_attempt():
+        diary = attempt.diary()
+        return _Work((*stored, diary.step), diary)
+    return _Work(stored)
 
 
 def survey(plan: Plan, store: Store, earlier: Survey | None = None) -> Survey:
     """Look at every cell, but for those that had a result in an earlier survey."""
-    known = {s.cell.key: s.result for s in earlier.standings} if earlier else {}
-    live: dict[Unit, Diary | None] = {}
-
-    def under_way(unit: Unit) -> Diary | None:
-        if unit not in live:
-            attempt = unit.live_attempt()
-            live[unit] = attempt.diary() if attempt else None
-        return live[unit]
-
-    def reached(unit: Unit) -> list[int]:
-        """The steps from which work could go on."""
-        diary = under_way(unit)
-        return [*unit.forks(), *(step for step, _ in unit.snapshots()), *([diary.step] if diary else [])]
-
-    standings, left, progress = [], {}, {}
+    known = {standing.cell.key: standing.result for standing in earlier.standings} if earlier else {}
+    work: dict[str, _Work] = {}
+    standings, to_train = [], []
     for cell in plan.cells:
-        run, trunk = store.run(cell.facts.run_id), cell.facts.trunk_id
-        begun = (cell.key in known and known[cell.key] is not None) or run.folder.exists()
-        if begun and (result := known.get(cell.key) or run.result(cell.facts.score_key)):
+        run = store.run(cell.facts.run_id)
+        if result := known.get(cell.key) or run.result(cell.facts.score_key):
             standings.append(Standing(cell, result.outcome.status, result, result.outcome.reason))
             continue
-        reason = run.failure() if begun else None
-        if not (begun and run.weights()):
-            left[cell.facts.run_id] = cell
-            progress[cell.facts.run_id] = reached(run) if begun else []
-        running = begun and under_way(run) is not None
-        if trunk and cell.facts.fork_step and trunk not in progress:
-            progress[trunk] = reached(store.trunk(trunk)) if store.trunk(trunk).folder.exists() else []
-        standings.append(Standing(cell, "failed" if reason else "running" if running else "pending", reason=reason))
-    standings = _with_trunks_under_way(standings, {unit.folder.name: d for unit, d in live.items() if d})
-    return Survey(tuple(standings), flops_to_finish(left.values(), progress), tuple(filter(None, live.values())))
+        for unit in filter(None, [run, trunk_of(cell, store)]):
+            if unit.folder.name not in work:
+                work[unit.folder.name] = _work_on(unit)
+        standings.append(_unfinished(cell, run.failure(), work))
+        if run.result() is None or run.weights() is None:  # otherwise it only has to be scored
+            to_train.append(standings[-1])
+    reached = {name: its.steps for name, its in work.items()}
+    left = flops_to_finish((standing.cell for standing in to_train), reached)
+    coming = flops_to_finish((standing.cell for standing in to_train if standing.open), reached)
+    return Survey(tuple(standings), left, tuple(its.diary for its in work.values() if its.diary), left - coming)
 
 
-def _with_trunks_under_way(standings: list[Standing], live: Mapping[str, Diary]) -> list[Standing]:
-    """A run is running while its own first steps are, as a trunk."""
-
-    def on_its_way(standing: Standing) -> bool:
-        diary = live.get(standing.cell.facts.trunk_id or "")
-        return standing.status == "pending" and diary is not None and diary.step < standing.cell.facts.fork_step
-
-    return [Standing(standing.cell, "running") if on_its_way(standing) else standing for standing in standings]
+def _unfinished(cell: Cell, failure: str | None, work: Mapping[str, _Work]) -> Standing:
+    """A run is also running while its first steps are, as a trunk."""
+    if failure:
+        return Standing(cell, "failed", reason=failure)
+    own, trunk = work[cell.facts.run_id].diary, work.get(cell.facts.trunk_id or "", _Work()).diary
+    return Standing(cell, "running" if own or (trunk and trunk.step < cell.facts.fork_step) else "pending")
 
 
 def flops_to_finish(cells: Iterable[Cell], reached: Mapping[str, Sequence[int]]) -> float:
@@ -104,3 +113,21 @@ def flops_to_finish(cells: Iterable[Cell], reached: Mapping[str, Sequence[int]])
             total += step_flops[fork] * (fork - max([last, *(step for step in stored if step <= fork)]))
             last = fork
     return total
+
+
+class Headway:
+    """Tells workers that keep dying on their way forward from those that get nowhere."""
+
+    def __init__(self, plan: Plan, store: Store) -> None:
+        self._plan, self._store = plan, store
+        self._latest: Survey | None = None
+        self._fewest_open, self._least_left = math.inf, math.inf
+
+    def made(self) -> bool:
+        """Whether the plan is nearer its end than at any earlier asking."""
+        self._latest = found = survey(self._plan, self._store, self._latest)
+        still_open = sum(standing.open for standing in found.standings)
+        nearer = still_open < self._fewest_open or found.flops_left < self._least_left
+        self._fewest_open = min(self._fewest_open, still_open)
+        self._least_left = min(self._least_left, found.flops_left)
+        return nearer

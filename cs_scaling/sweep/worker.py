@@ -9,23 +9,25 @@ import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from cs_scaling.runner import Job, Monitor, Rendezvous, Runner, Setting, Team
+from cs_scaling.runner import Job, Rendezvous, Runner, Setting, Team
 from cs_scaling.sweep.agenda import Agenda, Claim
-from cs_scaling.sweep.leases import Holder
-from cs_scaling.sweep.monitor import ClaimMonitor
-from cs_scaling.sweep.plan import Plan
+from cs_scaling.sweep.leases import Attempt, Holder
+from cs_scaling.sweep.monitor import ClaimMonitor, Listener, TeamBrokenError
+from cs_scaling.sweep.plan import Cell, Plan
 from cs_scaling.sweep.store import Store
 from cs_scaling.sweep.tasks import runner_type
+from cs_scaling.sweep.trackers import Trackers
 
-WAIT_SECONDS = 0.2
+SHORTEST_WAIT, LONGEST_WAIT = 0.05, 5.0
 STOPPED = 75
-"""The exit status of a worker that stopped with work left."""
+"""The exit status of a worker that stopped with work left, through no fault of its own."""
+DISK_FULL = "No space left on device. Free some and run the sweep again; finished runs are kept."
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,28 @@ class Orders:
     import_path: tuple[str, ...] = ()
     cores: tuple[int, ...] = ()
     rendezvous: Rendezvous | None = None
+    job: str | None = None
+    """The Slurm job that the worker is. Such a worker gives up its node sooner than wait for another."""
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [self.plan.cells[index] for index in self.targets]
 
     @property
     def grace_seconds(self) -> float:
         """How long a worker that is told to stop may take to save."""
-        return 4 + max(cell.facts.snapshot_bytes * cell.facts.pack for cell in self.plan.cells) / 50e6
+        return 4 + max(cell.facts.snapshot_bytes * cell.facts.pack for cell in self.cells) / 50e6
+
+    @property
+    def needs_the_caller(self) -> bool:
+        """Whether a plug-in lives in a notebook or script, where no other process can import it."""
+        return "__main__" in self.plan.modules or self.plan.task.startswith("__main__:")
+
+    def by_devices(self) -> dict[int, "Orders"]:
+        """The orders for each size of worker, the largest first."""
+        sizes = sorted({cell.facts.devices for cell in self.cells}, reverse=True)
+        targets = {n: tuple(i for i in self.targets if self.plan.cells[i].facts.devices == n) for n in sizes}
+        return {size: replace(self, targets=targets[size]) for size in sizes}
 
 
 class Worker:
@@ -56,7 +75,6 @@ class Worker:
         setting = Setting(plan.execution, plan.hardware, self.store.data)
         self.runner: Runner[Any] = runner_type(plan.task, Path.cwd())(setting)
         self.team = self.runner.join(orders.rendezvous) if orders.rendezvous else Team()
-        self._jobs = TypeAdapter(list[Job] | None)
 
     def work(self) -> bool:
         """Go on until every target is settled, or until told to stop; says whether it was the former."""
@@ -64,72 +82,98 @@ class Worker:
         return self.team.share(str(finished)) == "True"
 
     def _tell(self, jobs: list[Job] | None) -> list[Job] | None:
+        """The leader's jobs, on every process. None dismisses the team."""
         if self.team.size == 1:
             return jobs
-        return self._jobs.validate_json(self.team.share(self._jobs.dump_json(jobs).decode()))
+        adapter: TypeAdapter[list[Job] | None] = TypeAdapter(list[Job] | None)
+        return adapter.validate_json(self.team.share(adapter.dump_json(jobs).decode()))
 
     def _follow(self) -> bool:
-        follower = Monitor()
-        follower.should_stop = self.stop.is_set  # type: ignore[method-assign]
         while (jobs := self._tell(None)) is not None:
-            if jobs:
-                self.runner.run(jobs, follower)
+            try:
+                if jobs:
+                    self.runner.run(jobs, Listener(self.stop))
+            except Exception as error:
+                raise _broken(jobs, error) from error
         return False
 
     def _lead(self) -> bool:
-        plan = self.orders.plan
+        orders, plan, wait = self.orders, self.orders.plan, SHORTEST_WAIT
         self.store.create()
-        holder = Holder(self.orders.call, plan.execution.lease_seconds)
-        agenda = Agenda(self.store, plan.task, plan.cells, [plan.cells[i] for i in self.orders.targets], holder)
-        while not (self.stop.is_set() or agenda.finished):
-            if claims := agenda.claim():
-                with ClaimMonitor(claims, plan.execution.lease_seconds, self.stop) as monitor:
-                    self._run(agenda, claims, monitor)
-            elif not agenda.finished:
-                self._tell([])  # a team that heard nothing for long would time out
-                self.stop.wait(WAIT_SECONDS)
+        self.store.drop_torn_programs()
+        agenda = Agenda(self.store, plan, orders.cells, Holder(orders.call, plan.execution.lease_seconds, orders.job))
+        with Trackers(plan, self.store.root / plan.name) as trackers:
+            while not self.stop.is_set():
+                if claims := agenda.claim():
+                    with ClaimMonitor(claims, plan.execution.lease_seconds, self.stop, trackers) as monitor:
+                        self._run(agenda, claims, monitor)
+                    wait = SHORTEST_WAIT
+                elif agenda.finished or orders.job:
+                    break
+                else:
+                    self._tell([])  # a team that heard nothing for long would time out
+                    self.stop.wait(wait := min(1.05 * wait, LONGEST_WAIT))
         self._tell(None)
         return agenda.finished
 
     def _run(self, agenda: Agenda, claims: Sequence[Claim], monitor: ClaimMonitor) -> None:
+        """Whatever goes wrong with these jobs, the other runs go on."""
         try:
-            for claim in claims:
-                claim.begin()
-            self._tell([claim.job for claim in claims])
-            outcomes = self.runner.run([claim.job for claim in claims], monitor)
-            monitor.flush()
-            for claim, outcome in zip(claims, outcomes, strict=True):
-                if outcome is not None:
-                    agenda.publish(claim, outcome)
-                elif self.team.size > 1 and not (claim.attempt.superseded or claim.job.rescore):
-                    self.stop.set()  # another process of the team was told to stop
+            self._complete(agenda, claims, monitor)
             return
-        except Exception as error:  # whatever it was, the other runs go on
-            reason = _reason(error)
-            with suppress(OSError):
-                print(traceback.format_exc(), file=sys.stderr)  # noqa: T201 - the worker's log
+        except Exception as error:
+            if self.team.size > 1:  # the others may be stuck in a collective, or one of them may have been killed
+                raise _broken([claim.job for claim in claims], error) from error
+            reason = explain(error)
+            _log_error()
+        if len(claims) == 1:
+            agenda.fail(claims[0], reason)
+            return
+        for claim in claims:  # a pack may fail where each of its runs would not
+            if agenda.still_needs(claim) and not self.stop.is_set():
+                self._run(agenda, [claim], monitor)
+
+    def _complete(self, agenda: Agenda, claims: Sequence[Claim], monitor: ClaimMonitor) -> None:
         for claim in claims:
-            if len(claims) > 1:
-                self._run(agenda, [claim], monitor)  # a pack may fail where each of its runs would not
-            else:
-                agenda.fail(claim, reason)
-        if self.team.size > 1:
-            raise RuntimeError(reason)  # the others may be stuck in a collective; a new team takes over
+            claim.begin()
+        jobs = [claim.job for claim in claims]
+        self._tell(jobs)
+        for claim, outcome in zip(claims, self.runner.run(jobs, monitor), strict=True):
+            monitor.ended(claim.job, outcome)
+            if outcome is not None:
+                agenda.publish(claim, outcome)
+            elif self.team.size > 1 and not (claim.attempt.superseded or claim.job.rescore):
+                self.stop.set()  # another process of the team was told to stop
 
 
-def _reason(error: Exception) -> str:
+def explain(error: Exception) -> str:
     text = str(error).strip()
-    if "No space left" in text:
-        return "No space left on device. Free some and run the sweep again; finished runs are kept."
+    if "No space left" in text or "Disk quota exceeded" in text:
+        return DISK_FULL
     return text[:1000] if isinstance(error, MemoryError) and text else f"{type(error).__name__}: {text[:1000]}"
 
 
+def _broken(jobs: Sequence[Job], error: Exception) -> TeamBrokenError:
+    for job in jobs:
+        Attempt(job.folder).leave_last_words(explain(error))
+    return TeamBrokenError(explain(error))
+
+
+def _log_error() -> None:
+    with suppress(OSError):
+        traceback.print_exc()
+
+
 def serve(orders: Orders, stop: threading.Event) -> bool:
-    """Be a worker process: take the cores and import path of the orders, and work."""
+    """Be a worker process: take the cores and import path of the orders, and work. An error ends the process."""
     if orders.cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, orders.cores)  # before JAX starts, since it sizes its thread pools by this
     sys.path += [entry for entry in orders.import_path if entry not in sys.path]
-    return Worker(orders, stop).work()
+    try:
+        return Worker(orders, stop).work()
+    except Exception as error:
+        _log_error()
+        os._exit(STOPPED if isinstance(error, TeamBrokenError) else 1)  # a usual exit would wait for the team
 
 
 def main() -> None:
@@ -143,13 +187,7 @@ def main() -> None:
         os._exit(1)
 
     threading.Thread(target=stop_with_the_launcher, daemon=True).start()
-    try:
-        finished = serve(orders, stop)
-    except Exception:
-        with suppress(OSError):
-            traceback.print_exc()
-        os._exit(1)  # a usual exit would wait for a team that may never come
-    sys.exit(0 if finished else STOPPED)
+    sys.exit(0 if serve(orders, stop) else STOPPED)
 
 
 if __name__ == "__main__":

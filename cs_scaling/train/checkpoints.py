@@ -5,8 +5,10 @@ holds the format version and each array's shape and checksum. It opens on any me
 """
 
 import json
+import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,10 +22,13 @@ from cs_scaling.train.team import gather
 
 FORMAT = 1
 T = TypeVar("T")
+_NO_FAULT_OF_THE_FILES = re.compile(
+    "Permission denied|Too many open files|Stale file handle|Cannot allocate memory|RESOURCE_EXHAUSTED|Out of memory"
+)
 
 
 class DamagedCheckpointError(Exception):
-    pass
+    """The files are missing, torn or changed."""
 
 
 def _named(tree: Any) -> dict[str, Any]:
@@ -66,29 +71,59 @@ def save(folder: Path, tree: Any, losses: np.ndarray) -> None:
     start_saving(folder, tree, losses)()
 
 
-def load(folder: Path, template: T) -> tuple[T, np.ndarray]:
-    """The arrays, sharded as the template's are, and the losses."""
-    wanted = _named(template)
+@contextmanager
+def _blaming_the_files() -> Iterator[None]:
+    """Damage makes Orbax and TensorStore raise many kinds of error. A damaged checkpoint gets removed, so be sure."""
     try:
-        record = json.loads((folder / "checkpoint.json").read_text())
-        if record["format"] > FORMAT:
-            raise InputError(f"{folder} was written by a newer cs_scaling; upgrade to open it.")
-        losses = np.load(folder / "losses.npy", allow_pickle=False)
-        loaded = ocp.load(folder.absolute() / "arrays", wanted)
-        arrays = {name: loaded[name] for name in wanted}
-        whole = _checksums(arrays) == record["checksums"] and zlib.crc32(losses.tobytes()) == record["losses"]
+        yield
     except (InputError, MemoryError, jax.errors.JaxRuntimeError):
-        raise  # no fault of the files
-    except Exception as error:  # Orbax and TensorStore raise many kinds
+        raise
+    except Exception as error:
+        if _NO_FAULT_OF_THE_FILES.search(f"{error} {error.__cause__}"):
+            raise
         raise DamagedCheckpointError(f"{type(error).__name__}: {error}".splitlines()[0][:200]) from error
-    if not whole:
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    record = json.loads((folder / "checkpoint.json").read_text())
+    if record["format"] > FORMAT:
+        raise InputError(f"{folder} was written by a newer cs_scaling; upgrade to open it.")
+    return record
+
+
+def _load_own_shards(folder: Path, wanted: dict[str, Any]) -> dict[str, jax.Array]:
+    """Orbax would wait here for the other processes, and so for ever if one of them found damage."""
+    alone = ocp.Context()
+    alone.multiprocessing.primary_host = jax.process_index()
+    alone.multiprocessing.active_processes = {jax.process_index()}
+    with alone:
+        loaded = ocp.load(folder.absolute() / "arrays", wanted)
+    return {name: loaded[name] for name in wanted}
+
+
+def load(folder: Path, template: T) -> tuple[T, np.ndarray]:
+    """The arrays, sharded as the template's are, and the losses. If any process finds damage, all of them raise."""
+    try:
+        with _blaming_the_files():
+            record = _read_record(folder)
+            checksums, losses = record["checksums"], np.load(folder / "losses.npy", allow_pickle=False)
+            if zlib.crc32(losses.tobytes()) != record["losses"]:
+                raise ValueError("the losses do not match their checksum")
+            arrays = _load_own_shards(folder, _named(template))
+    except DamagedCheckpointError:
+        gather(np.array(True))
+        raise
+    if gather(np.array(False)).any():
+        raise DamagedCheckpointError("another process could not read its part")
+    if _checksums(arrays) != checksums:
         raise DamagedCheckpointError("its contents do not match their checksums")
     return jax.tree.unflatten(jax.tree.structure(template), arrays.values()), losses
 
 
 def load_weights(folder: Path) -> dict[str, np.ndarray]:
     """A finished run's weights on the host, keyed by path, whatever mesh wrote them."""
-    shapes = json.loads((folder / "checkpoint.json").read_text())["shapes"]
+    with _blaming_the_files():
+        shapes = _read_record(folder)["shapes"]
     here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     template = {
         name.replace(".", "/"): jax.ShapeDtypeStruct(tuple(shape), np.float32, sharding=here)

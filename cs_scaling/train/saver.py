@@ -1,5 +1,6 @@
 """Periodic snapshots, written while training goes on."""
 
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -35,7 +36,7 @@ class Saver:
             try:
                 finish = checkpoints.start_saving(folder, state, run.losses)
             except (OSError, ValueError) as error:
-                self._warn(run.job, error)
+                self._give_up(run.job, folder, error)
             else:
                 self._writers.append(threading.Thread(target=self._finish, args=(run.job, run.step, folder, finish)))
                 self._writers[-1].start()
@@ -49,9 +50,10 @@ class Saver:
             finish()
             self._monitor.saved(job, step, folder)
         except Exception as error:  # TensorStore reports a full disk in several ways
-            self._warn(job, error)
+            self._give_up(job, folder, error)
         self._cost = time.monotonic() - self._last
 
-    def _warn(self, job: Job, error: Exception) -> None:
+    def _give_up(self, job: Job, folder: Path, error: Exception) -> None:
+        shutil.rmtree(folder, ignore_errors=True)  # the result may need the room
         cause = "No space left on device" if "No space left" in str(error) else str(error)[:200]
         self._monitor.warn(job, f"A checkpoint could not be written: {cause}")

@@ -1,0 +1,175 @@
+"""Runs a plan on Slurm, as one job array for each size of worker.
+
+An element is a worker, not a run: it takes jobs from the store until none is ready, and then leaves. The array is
+submitted on hold, and elements are released as work becomes ready, so no node waits for a trunk. Dependencies between
+elements would also do that, but each run would then queue, start and compile anew, and a trunk would lose its node
+at every fork. The store and `squeue` are the only sources of truth: without accounting, submitit knows no job's state.
+"""
+
+import math
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from cs_scaling.config.base import digest
+from cs_scaling.errors import InputError, import_extra
+from cs_scaling.sweep import slurm_job
+from cs_scaling.sweep.agenda import MOST_DEATHS
+from cs_scaling.sweep.needs import Needs
+from cs_scaling.sweep.store import Store
+from cs_scaling.sweep.survey import Headway
+from cs_scaling.sweep.worker import Orders
+
+AUTO_WORKERS = 32
+LARGEST_ARRAY = 1000
+"""Slurm's default limit."""
+TRIES = MOST_DEATHS + 2
+"""The jobs started for each worker that is wanted, while the sweep gets no further."""
+SHORTEST_POLL, LONGEST_POLL = 1.0, 30.0
+SILENT_SECONDS = 900
+"""How long Slurm may fail to answer, as it does while its controller restarts."""
+
+
+class SlurmError(OSError):
+    """One of Slurm's commands failed."""
+
+
+def run_on_slurm(orders: Orders, store: Store) -> str | None:
+    """Keep jobs going until the targets are settled. Says why, if they could not go on."""
+    _check(orders)
+    arrays = [Array(own, devices, store) for devices, own in orders.by_devices().items()]
+    try:
+        _tend(arrays)
+    except (KeyboardInterrupt, InputError):
+        for array in arrays:
+            array.cancel()
+        raise
+    return next((array.trouble for array in arrays if array.trouble), None)
+
+
+def _check(orders: Orders) -> None:
+    import_extra("submitit", "slurm")
+    for command in ("sbatch", "srun", "squeue", "scontrol", "scancel"):
+        if shutil.which(command) is None:
+            raise InputError(
+                f"The slurm executor needs {command}, which is not on the PATH. "
+                "Run this on the cluster's login node, or use --executor local."
+            )
+    if orders.needs_the_caller:
+        raise InputError("A Slurm job cannot import a class made in a notebook or script. Move it to a module.")
+    if re.search(r"[%\\]", str(orders.root)) or not str(orders.root).isprintable():
+        raise InputError(f"{str(orders.root)!r}: Slurm cannot log to a path with %, \\ or a line break. Change --out.")
+
+
+def _tend(arrays: list["Array"]) -> None:
+    began = answered = time.monotonic()
+    while arrays:
+        try:
+            arrays = [array for array in arrays if array.tend()]
+            answered = time.monotonic()
+        except SlurmError as error:
+            if answered == began or time.monotonic() - answered > SILENT_SECONDS:
+                raise SlurmError(f"{error} Any jobs go on; run the same command to follow them again.") from error
+        if arrays:
+            time.sleep(min(max((time.monotonic() - began) / 100, SHORTEST_POLL), LONGEST_POLL))
+
+
+def _ask(*command: str) -> str:
+    settings = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    answer = subprocess.run(command, capture_output=True, text=True, env=settings, check=False)
+    if answer.returncode:
+        raise SlurmError(f"{command[0]} failed: {answer.stderr.strip()}.")
+    return answer.stdout
+
+
+@dataclass(frozen=True)
+class Backlog:
+    unsettled: int
+    ready: int
+    """The packs that a worker could claim now."""
+    busy: set[str | None]
+    """The jobs that hold a claim."""
+
+
+class Array:
+    """The jobs of one size. Their name follows from the plan, so the same command finds them again."""
+
+    def __init__(self, orders: Orders, devices: int, store: Store) -> None:
+        plan, self._orders, self._request = orders.plan, orders, slurm_job.request(orders, devices)
+        identity = digest(str(store.root), plan.name, plan.execution, devices, [cell.key for cell in plan.cells])
+        self._name = f"{re.sub(r'[^A-Za-z0-9_.]+', '_', plan.name)[:40]}-x{devices}-{identity[-8:]}"
+        self._folder = store.slurm_jobs / self._name
+        self._most = AUTO_WORKERS if plan.execution.workers == "auto" else plan.execution.workers
+        self._needs, self._headway = Needs(store, plan.cells), Headway(replace(plan, cells=tuple(orders.cells)), store)
+        self._started_in_vain, self._submitted = 0, False
+        self.trouble: str | None = None
+        slurm_job.write_orders(self._folder / "orders.json", orders)
+
+    def tend(self) -> bool:
+        """Start a job for each pack that no job is coming for. Says whether there is more to wait for."""
+        held, active = self._queue()
+        backlog = self._backlog()
+        if not backlog.unsettled:
+            self.cancel()
+            return False
+        if self._headway.made():
+            self._started_in_vain = 0
+        wanted = min(self._most - len(active), backlog.ready - len(set(active) - backlog.busy))
+        allowed = TRIES * min(self._most, backlog.ready + len(backlog.busy)) - self._started_in_vain
+        if wanted > 0 and allowed > 0:
+            held = held or self._submit(min(backlog.unsettled, 2 * self._most, LARGEST_ARRAY))
+            starting = held[: min(wanted, allowed)]
+            _ask("scontrol", "release", ",".join(starting))
+            self._started_in_vain += len(starting)
+        elif wanted > 0 and not active:
+            self.trouble = f"Its Slurm jobs kept ending with nothing done: {self._last_words()} (see {self._folder})"
+            self.cancel()
+        return self.trouble is None
+
+    def cancel(self) -> None:
+        with suppress(SlurmError):
+            _ask("scancel", f"--user={os.getuid()}", f"--name={self._name}")
+
+    def _queue(self) -> tuple[list[str], list[str]]:
+        """The elements in reserve, and those that run or wait for nodes."""
+        ours = (f"--user={os.getuid()}", f"--name={self._name}")
+        lines = _ask("squeue", *ours, "--all", "--array", "--noheader", "--format=%i %r").splitlines()
+        reasons = {job: reason for job, _, reason in (line.strip().partition(" ") for line in lines)}
+        held = [job for job, reason in reasons.items() if reason == "JobHeldUser"]
+        return held, [job for job in reasons if job not in held]
+
+    def _backlog(self) -> Backlog:
+        needs = list(filter(None, map(self._needs.of, self._orders.cells)))
+        pieces = {need.unit: need for need in needs}
+        attempts = {unit: unit.live_attempt() for unit in pieces}
+        free = Counter((need.pack_key, need.cell.facts.pack) for unit, need in pieces.items() if not attempts[unit])
+        busy = {attempt.holder.job for attempt in attempts.values() if attempt and attempt.holder}
+        return Backlog(len(needs), sum(math.ceil(count / pack) for (_, pack), count in free.items()), busy)
+
+    def _submit(self, elements: int) -> list[str]:
+        submitit = import_extra("submitit", "slurm")
+        executor = submitit.SlurmExecutor(self._folder)
+        executor.update_parameters(job_name=self._name, array_parallelism=self._most, **self._request)
+        # A launcher that is itself a job must not pass that job's variables on, but the user's settings are wanted.
+        settings = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+        try:
+            with submitit.helpers.clean_env():
+                os.environ.update(settings)
+                jobs = executor.map_array(slurm_job.work, [str(self._folder / "orders.json")] * elements)
+        except submitit.core.utils.FailedJobError as error:
+            if self._submitted:  # the same request was taken before, so the trouble may pass
+                raise SlurmError(f"{error}.") from error
+            raise InputError(f"Slurm refused the jobs; check execution.slurm.\n{str(error).strip()}") from error
+        self._submitted = True
+        return [job.job_id for job in jobs]
+
+    def _last_words(self) -> str:
+        logs = sorted(self._folder.glob("*_log.out"), key=lambda log: log.stat().st_mtime)
+        lines = [line.strip() for log in logs[-1:] for line in log.read_text(errors="replace").splitlines()]
+        said = [line for line in lines if line and not line.startswith(("srun:", "slurmstepd", "submitit "))]
+        return said[-1][:300] if said else "they left no message. Can the nodes reach the folder?"

@@ -1,0 +1,107 @@
+"""One Slurm job: what it asks for, and what its tasks do once they start."""
+
+import math
+import os
+import signal
+import subprocess
+import threading
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from cs_scaling.config.execution import Execution
+from cs_scaling.errors import InputError, import_extra
+from cs_scaling.runner import Rendezvous
+from cs_scaling.sweep.seats import gpu_share, worker_environment
+from cs_scaling.sweep.store import Store, read_versioned, write_versioned
+from cs_scaling.sweep.worker import Orders, serve
+
+NOTICE_SECONDS = 90
+"""A job is warned of its time limit this long before, plus the time that saving may take."""
+CPUS_PER_ACCELERATOR = 4
+FIRST_PORT, PORTS = 61440, 4096
+"""Above the ports that Linux hands out by itself."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How one worker's devices are spread."""
+
+    nodes: int
+    tasks_per_node: int
+    devices_per_task: int
+
+
+def shape(execution: Execution, devices: int) -> Shape:
+    """The fewest nodes that hold equal parts, with one task on each unless `processes` asks for more."""
+    fewest = math.ceil(devices / execution.slurm.devices_per_node)
+    nodes = next(nodes for nodes in range(fewest, devices + 1) if devices % nodes == 0)
+    tasks = max(nodes, execution.processes)
+    if tasks % nodes:
+        raise InputError(
+            f"execution.processes: {tasks} do not divide among the {nodes} nodes of a run with {devices} devices. "
+            "Remove it, for one process on each node."
+        )
+    return Shape(nodes, tasks // nodes, devices // tasks)
+
+
+def request(orders: Orders, devices: int) -> dict[str, Any]:
+    """The job, in the parameters of submitit's SlurmExecutor."""
+    slurm, platform = orders.plan.execution.slurm, orders.plan.hardware.platform
+    spread = shape(orders.plan.execution, devices)
+    on_a_node = devices // spread.nodes
+    cpus = spread.devices_per_task * (slurm.cpus_per_device or (1 if platform == "cpu" else CPUS_PER_ACCELERATOR))
+    options = {name: value or True for name, _, value in (option[2:].partition("=") for option in slurm.options)}
+    return {
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "qos": slurm.qos,
+        "constraint": slurm.constraint,
+        "time": slurm.minutes,
+        "signal_delay_s": min(int(NOTICE_SECONDS + orders.grace_seconds), 20 * slurm.minutes),
+        "nodes": spread.nodes,
+        "ntasks_per_node": spread.tasks_per_node,
+        "cpus_per_task": cpus,
+        "gres": ":".join(filter(None, ["gpu", slurm.gpu_type, str(on_a_node)])) if platform == "gpu" else None,
+        "mem": slurm.memory_gb_per_device and f"{math.ceil(1024 * slurm.memory_gb_per_device * on_a_node)}M",
+        "setup": list(slurm.setup),
+        "wckey": None,  # some clusters refuse submitit's default
+        "stderr_to_stdout": True,
+        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={cpus}"],  # some versions of srun don't inherit it
+        "additional_parameters": options | {"requeue": True, "hold": True},
+    }
+
+
+def write_orders(path: Path, orders: Orders) -> None:
+    write_versioned(path, {"orders": TypeAdapter(Orders).dump_python(orders, mode="json")})
+
+
+def work(orders_file: str) -> None:
+    """Be a task of a job. The worker saves when signalled, so submitit's own handlers are replaced."""
+    job = import_extra("submitit", "slurm").JobEnvironment()
+    stop, out_of_time = threading.Event(), threading.Event()
+
+    def on_notice(*_: object) -> None:
+        out_of_time.set()
+        stop.set()
+
+    signal.signal(signal.Signals[f"SIG{job.USR_SIG}"], on_notice)
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())  # preempted, requeued or cancelled: Slurm decides what follows
+
+    orders = TypeAdapter(Orders).validate_python(read_versioned(Path(orders_file))["orders"])
+    devices = orders.cells[0].facts.devices // job.num_tasks
+    os.environ.update(worker_environment(orders.plan, Store(orders.root), devices))
+    if orders.plan.hardware.platform == "gpu" and job.num_tasks > job.num_nodes:
+        os.environ.update(gpu_share(job.local_rank, devices))
+    if orders.plan.hardware.platform == "cpu":  # the same threads, and so the same bits, on any size of node
+        os.environ["NPROC"] = os.environ.get("SLURM_CPUS_PER_TASK", "1")
+    host = job.hostnames[0] if job.num_nodes > 1 else "127.0.0.1"
+    team = Rendezvous(f"{host}:{FIRST_PORT + int(job.raw_job_id) % PORTS}", job.num_tasks, job.global_rank)
+
+    finished = serve(replace(orders, job=job.job_id, rendezvous=team if job.num_tasks > 1 else None), stop)
+    if job.global_rank == 0 and finished:  # the launcher would do it, but may be gone
+        subprocess.run(["scancel", "--state=PENDING", job.array_job_id or job.job_id], check=False)
+    elif job.global_rank == 0 and out_of_time.is_set():
+        subprocess.run(["scontrol", "requeue", job.job_id], check=True)
