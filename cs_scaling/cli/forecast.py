@@ -7,6 +7,7 @@ import typer
 
 from cs_scaling.cli import tables
 from cs_scaling.cli.output import JsonFlag, print_table
+from cs_scaling.errors import InputError
 from cs_scaling.units import format_count
 
 if TYPE_CHECKING:
@@ -20,6 +21,12 @@ def forecast(
     ] = None,
     budget: tables.BudgetOption = None,
     law: Annotated[str | None, typer.Option(metavar="NAME", help="Use this law alone.")] = None,
+    write_grid: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the best run for --budget as a grid file.")
+    ] = None,
+    recipe: Annotated[
+        Path | None, typer.Option(metavar="GRID", help="The data and optimizer to write, for a table from elsewhere.")
+    ] = None,
     column: tables.ColumnOption = None,
     where: tables.WhereOption = None,
     by: tables.ByOption = None,
@@ -33,12 +40,22 @@ def forecast(
     from cs_scaling.laws.targets import load_targets, targets_of_group
 
     budgets = [tables.amount("--budget", text) for text in budget or ()]
+    if write_grid and (len(budgets) != 1 or by):
+        raise InputError("--write-grid takes one --budget, and no --by; choose a group with --where.")
+    if recipe and not write_grid:
+        raise InputError("--recipe is for --write-grid; add that, or remove it.")
     runs = tables.read_table(table, column, where)
     targets = None if at is None else load_targets(at, tables.chosen_columns(column))
 
     def analyse(rows: "pd.DataFrame", label: str | None) -> tables.Result:
         wanted = targets_of_group(targets, by, label) if targets is not None and by else targets
-        return laws.forecast(rows, wanted, budgets, law=law).to_dict()
+        found = laws.forecast(rows, wanted, budgets, law=law)
+        if write_grid is None:
+            return found.to_dict()
+        from cs_scaling.study.scaling_up import plan_behind, write_forecast
+
+        big = write_forecast(found, rows, plan_behind(rows, recipe), budgets[0], write_grid)
+        return found.to_dict() | {"grid": big.to_dict(), "warnings": [*found.warnings, *big.warnings]}
 
     tables.report(runs, by, as_json, analyse, _show)
 
@@ -64,3 +81,7 @@ def _show(result: tables.Result) -> None:
             ],
         )  # fmt: skip
     tables.show_excluded(result["excluded"])
+    if "grid" in result:
+        print(
+            "", *result["grid"]["notes"], f"Wrote {result['grid']['path']}; train it with cs-scaling sweep.", sep="\n"
+        )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ class BigRun:
 
     def to_dict(self) -> dict[str, Any]:
         written = {"path": str(self.path), "flops": self.flops, "config": self.config.model_dump(mode="json")}
-        return written | self.forecast.model_dump(mode="json") | {"warnings": list(self.warnings)}
+        return written | self.forecast.model_dump(mode="json") | {"notes": list(self.notes)}
 
 
 def write_grid(
@@ -61,7 +61,9 @@ def write_grid(
     """
     runs = load_runs(table, columns=columns, where=where)
     plan = plan_behind(runs, recipe)
-    return write_forecast(forecast(runs, budgets=budget), runs, plan, budget, Path(path))
+    found = forecast(runs, budgets=budget)
+    big = write_forecast(found, runs, plan, budget, Path(path))
+    return replace(big, warnings=(*found.warnings, *big.warnings))
 
 
 def plan_behind(runs: pd.DataFrame, recipe: GridSource | None) -> Plan:

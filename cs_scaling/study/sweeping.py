@@ -12,6 +12,7 @@ from cs_scaling.config.design import RecordedForecast
 from cs_scaling.study.doubts import number
 from cs_scaling.study.planning import Planner
 from cs_scaling.study.progress import Display, live_display
+from cs_scaling.sweep.folder import save_plan
 from cs_scaling.sweep.grid import Grid, load_grid
 from cs_scaling.sweep.launch import Launch, launch
 from cs_scaling.sweep.plan import Cell, Plan
@@ -66,9 +67,11 @@ def _launch_rounds(planner: Planner, store: Store, display: Display) -> Launch:
     while not rounds or planner.extend(rounds[-1].survey):
         if not planner.finished:
             planner.catch_up()
-        for warning in planner.plan.warnings:
+        for warning in (warned := planner.plan.warnings):
             display.warn(warning)
         rounds.append(launch(planner.plan, store, display.training))
+    if planner.plan.warnings != warned:  # tuning's last word, which `report` must find too
+        save_plan(store, planner.plan)
     return Launch(
         rounds[-1].survey,
         sum(each.trained for each in rounds),

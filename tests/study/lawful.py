@@ -1,9 +1,9 @@
 """A language task whose losses come from a known law, so that a whole study takes no training. All else is real."""
 
 import math
-import random
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 from cs_scaling import run_sweep
 from cs_scaling.runner import Outcome, Progress
@@ -13,7 +13,6 @@ from cs_scaling.sweep.store import Store
 from cs_scaling.train.language import LanguageRunner
 from tests.tiny import CORPUS
 
-NOISE = 0.0
 MUON_MULTIPLIER = 2.0
 BEST_BATCH_TOKENS = 2**18
 
@@ -43,9 +42,8 @@ class LawfulRunner(LanguageRunner):
             return Outcome("diverged", 1, "the rate is too high")
         gain = math.sqrt(MUON_MULTIPLIER) if config.optimizer.kind == "muon" else 1
         penalty = 1 + 0.01 * off**2 + 0.01 * math.log2(config.step_tokens / BEST_BATCH_TOKENS) ** 2
-        luck = math.exp(random.Random(facts.run_id).gauss(0, NOISE))
         speed = {"device": "cpu", "tokens_per_second": 1e12 * tokens / facts.flops}
-        return Outcome(step=stop, columns=speed, scores={"loss": law(gain * params, gain * tokens) * penalty * luck})
+        return Outcome(step=stop, columns=speed, scores={"loss": law(gain * params, gain * tokens) * penalty})
 
     def _checked_facts(self, config, prefixes):
         """The tiny corpus stands for one that never runs out."""
@@ -69,8 +67,14 @@ def grid(**sections):
     return usual | {"execution": {"workers": 0, "platform": "cpu"}} | sections
 
 
-def sweep(out, **sections):
-    return run_sweep(grid(**sections), out, progress=False)
+def without_report():
+    """Drawing a report takes longer than all the rest of such a sweep."""
+    return mock.patch("cs_scaling.report.write_sweep_report", return_value=[])
+
+
+def sweep(out, source=None, **sections):
+    with without_report():
+        return run_sweep(source or grid(**sections), out, progress=False)
 
 
 def plan(source=None, out=Path("no such store"), settings=None, **sections):

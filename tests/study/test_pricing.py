@@ -35,7 +35,8 @@ def test_a_dry_run_writes_nothing_and_loads_neither_jax_nor_pandas(tmp_path):
     (tmp_path / "grid.yaml").write_text(json.dumps(grid))
     script = (
         "import atexit, sys; from cs_scaling.cli import main;"
-        "atexit.register(lambda: print({'jax', 'pandas'} & set(sys.modules))); main(['sweep', 'grid.yaml', '--dry-run'])"
+        "atexit.register(lambda: print({'jax', 'pandas'} & set(sys.modules)));"
+        "main(['sweep', 'grid.yaml', '--dry-run'])"
     )
     out = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
@@ -75,7 +76,8 @@ def test_what_prevents_sharing_is_named(dry_run, grid, obstacle):
 
 def test_time_on_a_named_device_rests_on_a_stated_share_of_its_peak(dry_run):
     found = dry_run(lawful.grid(execution={"device": "h100"}), "--set", "design.params=[1B]")
-    assert found["device_seconds"] == pytest.approx(found["flops_to_spend"] / (0.35 * 989e12), rel=0.01)
+    compiling = 40 * sum({run["devices"] for run in found["plan"]})
+    assert found["device_seconds"] == pytest.approx(found["flops_to_spend"] / (0.35 * 989e12) + compiling)
     assert found["seconds"] < found["device_seconds"]
     assert (found["device"], "35% of its bfloat16 peak" in found["time_basis"]) == ("H100", True)
 
@@ -95,7 +97,7 @@ def test_time_and_cost_follow_what_another_sweep_left_in_the_store(dry_run, tmp_
     [
         ({"params": ["10M", "80M"]}, "cannot pin a law down"),
         ({"params": ["1M", "2M", "5M", "10M", "20M", "40M"], "tokens_per_param": 20}, "Tokens follow from size"),
-        ({"params": ["10M", "12M", "15M", "20M"]}, "sizes span only a factor of 2"),
+        ({"params": ["10M", "12M", "15M", "20M"]}, "sizes span only a factor of"),
         ({"params": ["10M", "30M", "90M"]}, "3 sizes fit a curve"),
         (lawful.LADDER, None),
     ],

@@ -6,7 +6,7 @@ import sys
 import pandas as pd
 import pytest
 
-from cs_scaling import InputError, run_sweep
+from cs_scaling import InputError
 from cs_scaling.study.scaling_up import write_grid
 from cs_scaling.sweep.grid import load_grid
 from tests.laws.ladders import best_size, ladder
@@ -69,8 +69,8 @@ def test_rules_shapes_and_plugins_of_a_hand_written_grid_carry_over(tmp_path, mo
         rules=lawful.BEST_RATES | {"batch_size": {"value": 2048, "tokens": {"at": "1B", "power": 0.5}}},
     )
     (tmp_path / "own.yaml").write_text(json.dumps(grid))
-    run_sweep(tmp_path / "own.yaml", tmp_path, progress=False)
-    big = write_grid(tmp_path / "own", BUDGET, tmp_path / "elsewhere" / "big.yaml")
+    lawful.sweep(tmp_path, tmp_path / "own.yaml")
+    big = write_grid(tmp_path / "ladder", BUDGET, tmp_path / "elsewhere" / "big.yaml")
     model = big.config.model
     assert load_grid(big.path).file.plugins == [str(tmp_path / "beside_the_grid.py")]
     assert (model.head_dim, model.heads // model.key_value_heads) == (64, 2)

@@ -6,7 +6,7 @@ from cs_scaling import InputError, forecast
 from cs_scaling.study.suggesting import suggest
 from tests.study import lawful
 
-BUDGET, TARGET = 2e19, 1e21
+BUDGET, TARGET = 1e20, 1e21
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +24,13 @@ def test_the_written_grid_costs_what_was_said_and_narrows_the_forecast(swept, cl
     found = json.loads(out)
     assert (status, found["path"]) == (0, str(folder / "ladder-next.yaml"))
 
-    spent = json.loads(cli("sweep", found["path"], "--workers", 0, *flags)[1])
+    with lawful.without_report():
+        spent = json.loads(cli("sweep", found["path"], "--workers", 0, *flags)[1])
     assert (spent["cached"], spent["trained"]) == (len(before), len(found["runs"]))
     assert 0.8 * BUDGET < spent["flops_spent"] == pytest.approx(found["flops"])
     assert found["flops"] <= BUDGET < sum(run["flops"] for run in found["runs"])  # longer runs grow from old trunks
     ranges = [forecast(table, budgets=TARGET).predictions.eval("high - low")[0] for table in (before, spent["results"])]
-    assert ranges[1] < 0.9 * ranges[0]
+    assert ranges[1] < 0.75 * ranges[0]  # the target is then about half as many factors of e away
     for run in found["runs"]:
         assert run["lr"] == pytest.approx(lawful.best_rate(run["params"]), rel=0.01)
 

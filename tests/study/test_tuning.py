@@ -16,7 +16,8 @@ def tuned(rate=2.5e-4, **tune):
 
 def sweep(cli, folder, **sections):
     (path := folder / "grid.yaml").write_text(json.dumps(lawful.grid(**sections)))
-    status, out, _ = cli("sweep", path, "--out", folder / "runs", "--json")
+    with lawful.without_report():
+        status, out, _ = cli("sweep", path, "--out", folder / "runs", "--json")
     assert status == 0
     return json.loads(out), (folder / "runs/ladder/results.csv").read_text()
 
