@@ -5,6 +5,7 @@ from typing import Any
 
 _HOMES = {
     "budgets": ["plot_allocation", "plot_expectation", "plot_frontiers", "plot_isoflop"],
+    "compare": ["plot_multipliers"],
     "laws": ["plot_backtest", "plot_curve", "plot_frontier", "plot_residuals"],
     "runs": ["plot_loss_curves", "plot_sensitivity"],
     "schedules": ["plot_schedule"],

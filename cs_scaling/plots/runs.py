@@ -26,7 +26,7 @@ def plot_loss_curves(
     """A line for each `run_id`: its `loss` against `x`, shaded by `params`, as `load_curves` gives them.
 
     A run whose `status` is diverged is dashed, and may leave the frame. `smooth` averages each point of a long curve
-    with a few neighbours, and keeps its ends.
+    with a few neighbours.
     """
     usable = curves[np.isfinite(curves["loss"]) & (curves["loss"] > 0) & (curves[x] > 0)].sort_values(x)
     if usable.empty:
@@ -41,7 +41,14 @@ def plot_loss_curves(
     width, alpha = (1.2, 0.9) if len(positions) <= 60 else (0.7, 0.6)
     lines = [_smoothed(points[rows]) if smooth else points[rows] for rows in positions if not broken[rows[0]]]
     ax.add_collection(LineCollection(lines, colors=colours, linewidths=width, alpha=alpha))
-    ax.scatter(ends[x][sound], ends["loss"][sound], s=12 * width, c=colours, linewidths=0, zorder=3)
+    ax.scatter(
+        [line[-1, 0] for line in lines],
+        [line[-1, 1] for line in lines],
+        s=12 * width,
+        c=colours,
+        linewidths=0,
+        zorder=3,
+    )
     if lost := [points[rows] for rows in positions if broken[rows[0]]]:
         style = {"colors": PALETTE[1], "linewidths": width, "linestyles": "--", "alpha": alpha, "label": "Diverged"}
         ax.add_collection(LineCollection(lost, **style))  # type: ignore[arg-type]
@@ -55,9 +62,12 @@ def plot_loss_curves(
 
 def _smoothed(points: np.ndarray) -> np.ndarray:
     """Both coordinates are averaged, in logarithms, so that a power law stays where it is."""
-    if len(points) < 30:
+    if len(np.unique(points[:, 0])) < 30 or points[-11, 0] == points[-1, 0]:
         return points
-    padded = np.pad(np.log(points), [(5, 5), (0, 0)], mode="reflect", reflect_type="odd")
+    logs = np.log(points)
+    # Mirroring keeps the ends where they are, so the last is first moved onto the trend of its neighbours.
+    logs[-1, 1] = np.polyfit(logs[-11:, 0] - logs[-1, 0], logs[-11:, 1], 1)[1]
+    padded = np.pad(logs, [(5, 5), (0, 0)], mode="reflect", reflect_type="odd")
     window = np.hanning(13)[1:-1]
     return np.exp(sliding_window_view(padded, 11, axis=0) @ window / window.sum())
 

@@ -35,15 +35,16 @@ def power_of_ten(value: float) -> str:
 class _RoundTicks(Locator):
     """A handful of round values on a logarithmic axis, however narrow or wide it is."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, fine: bool) -> None:
         self.most = most
+        self.choices: list[tuple[float, ...]] = [*([(1, 1.5, 2, 3, 5, 7)] if fine else []), (1, 2, 5), (1, 3), (1,)]
 
     def __call__(self) -> list[float]:
         low, high = sorted(cast(Axis, self.axis).get_view_interval())
-        if high < 4 * low:
+        if high < 5 * low:
             return [tick for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high) if low <= tick <= high]
         decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-        for steps in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
+        for steps in self.choices:
             ticks = [tick for power in decades for step in steps if low <= (tick := step * 10.0**power) <= high]
             if len(ticks) <= self.most:
                 break
@@ -54,7 +55,7 @@ def round_ticks(axis: Axis, quantity: str) -> None:
     """Mark a logarithmic axis as people write that quantity: 10¹⁸ FLOPs, 30M parameters, a loss of 2.5."""
     counted = quantity in ("params", "tokens", "step", "batch_tokens")
     write = power_of_ten if quantity == "flops" else format_count if counted else "{:.5g}".format
-    axis.set_major_locator(_RoundTicks(5 if quantity == "flops" else 7))
+    axis.set_major_locator(_RoundTicks(5 if quantity == "flops" else 7, fine=quantity == "loss"))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: write(value)))
 

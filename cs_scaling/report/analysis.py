@@ -1,6 +1,6 @@
 """The fits behind a report. One that cannot be made leaves its reason, and the rest go on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -9,8 +9,12 @@ import pandas as pd
 
 from cs_scaling.errors import InputError
 from cs_scaling.laws import Allocation, Audit, Forecast, Law, TooFewRunsError, audit, fit, forecast
+from cs_scaling.laws.allocation import positive
+from cs_scaling.laws.comparing import Comparison, compare
 from cs_scaling.laws.screening import Exclusion, count_levels, finished_runs, loss_runs
 from cs_scaling.laws.tables.runs import origin
+from cs_scaling.report.recipes import split_recipes
+from cs_scaling.report.subject import Subject
 
 T = TypeVar("T")
 REACH = 10
@@ -66,12 +70,43 @@ class Analysis:
         return f"{self.name}: {text}" if self.name else text
 
 
-def default_budget(runs: pd.DataFrame) -> float:
+@dataclass(frozen=True, eq=False)
+class Fits:
+    """All that the laws say of a subject; nothing, for a task that has none."""
+
+    budget: float = 0.0
+    recipes: Sequence[Analysis] = ()
+    comparison: Comparison | None = None
+    warnings: Sequence[str] = ()
+
+
+def fit_all(subject: Subject, troubles: Troubles) -> Fits:
+    if not subject.scales:
+        return Fits()
+    budget = _default_budget(subject.runs) if subject.budget is None else positive("The budget", subject.budget, "1e21")
+    recipes, warnings = split_recipes(subject.runs, subject.by)
+    analyses = [_analyse(name, rows, budget, troubles) for name, rows in recipes.items()]
+    comparison = troubles.attempt("The comparison", lambda: _compared(recipes)) if len(recipes) > 1 else None
+    for a in analyses:
+        warnings += map(a.label, (*(a.law.warnings if a.law else ()), *(a.plans.forecast.warnings if a.plans else ())))
+    return Fits(budget, analyses, comparison, [*warnings, *(comparison.warnings if comparison else ())])
+
+
+def _compared(recipes: Mapping[str, pd.DataFrame]) -> Comparison | None:
+    try:
+        return compare(
+            pd.concat([rows.assign(recipe=name) for name, rows in recipes.items()]), "recipe", resamples=RESAMPLES
+        )
+    except TooFewRunsError:
+        return None
+
+
+def _default_budget(runs: pd.DataFrame) -> float:
     finished = finished_runs(runs).rows
     return float(f"{REACH * finished['flops'].max():.2g}") if len(finished) else 0.0
 
 
-def analyse(name: str, runs: pd.DataFrame, budget: float, troubles: Troubles) -> Analysis:
+def _analyse(name: str, runs: pd.DataFrame, budget: float, troubles: Troubles) -> Analysis:
     # Every fit reads every column again, and the settings that all runs share are most of them.
     runs = runs.drop(columns=[c for c in runs.columns if c.startswith("config.") and runs[c].nunique() < 2])
     selection, whose, too_few = loss_runs(runs), f" of {name}" if name else "", None

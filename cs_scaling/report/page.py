@@ -16,14 +16,12 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 
 from cs_scaling.files import write_atomically
-from cs_scaling.laws.allocation import positive
 from cs_scaling.laws.screening import list_rows
 from cs_scaling.laws.tables.runs import origin
 from cs_scaling.plots.section import Section
 from cs_scaling.report import words
-from cs_scaling.report.analysis import Analysis, Troubles, analyse, default_budget
+from cs_scaling.report.analysis import Fits, Troubles, fit_all
 from cs_scaling.report.grids import Grid, common_settings, grid, runs_grid
-from cs_scaling.report.recipes import split_recipes
 from cs_scaling.report.sections import SECTIONS
 from cs_scaling.report.subject import Subject
 
@@ -49,16 +47,14 @@ def write_page(subject: Subject, path: Path) -> list[str]:
     # Library warnings, such as of a glyph that only the browser has, are of no use to someone reading a sweep's end.
     with warnings.catch_warnings(), np.errstate(all="ignore"), matplotlib.rc_context(_STYLE):
         warnings.simplefilter("ignore")
-        budget, analyses, doubts = _analysed(subject, troubles)
+        fits = fit_all(subject, troubles)
         parts = [
-            troubles.attempt(
-                f"The section on {make.__name__.replace('_', ' ')}", partial(_part, make, subject, analyses)
-            )
+            troubles.attempt(f"The section on {make.__name__.replace('_', ' ')}", partial(_part, make, subject, fits))
             for make in SECTIONS
         ]
         own = troubles.attempt("The task's own sections", lambda: list(map(_drawn, subject.own_sections()))) or []
-    answer = words.opening(subject, analyses, budget, [p for part in own[:1] for p in part.paragraphs[:1]])
-    notes = {each.row: each.reason for a in analyses for each in a.excluded}
+    answer = words.opening(subject, fits, [p for part in own[:1] for p in part.paragraphs[:1]])
+    notes = {each.row: each.reason for a in fits.recipes for each in a.excluded}
     script = (_TEMPLATES / "runs.js").read_text(encoding="utf-8")
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, trim_blocks=True, lstrip_blocks=True,
@@ -67,11 +63,11 @@ def write_page(subject: Subject, path: Path) -> list[str]:
     page = environment.get_template("report.html").render(
         subject=subject,
         answer=answer,
-        cards=words.cards(subject, analyses),
-        warnings=list(dict.fromkeys([*subject.warnings, *doubts, *troubles.messages])),
+        cards=words.cards(subject, fits),
+        warnings=list(dict.fromkeys([*subject.warnings, *fits.warnings, *troubles.messages])),
         parts=[*filter(None, parts), *own],
-        audits=[a for a in analyses if a.audit],
-        runs=runs_grid(subject.runs, {a.name: a.runs.index for a in analyses}, notes),
+        audits=[a for a in fits.recipes if a.audit],
+        runs=runs_grid(subject.runs, {a.name: a.runs.index for a in fits.recipes}, notes),
         statuses=subject.runs["status"].value_counts().to_dict() if "status" in subject.runs else {},
         settings=common_settings(subject.runs),
         columns={
@@ -87,23 +83,8 @@ def write_page(subject: Subject, path: Path) -> list[str]:
     return answer
 
 
-def _analysed(subject: Subject, troubles: Troubles) -> tuple[float, list[Analysis], list[str]]:
-    """The budget to plan for, each recipe's fits, and their warnings."""
-    if not subject.scales:
-        return 0.0, [], []
-    budget = default_budget(subject.runs) if subject.budget is None else positive("The budget", subject.budget, "1e21")
-    recipes, doubts = split_recipes(subject.runs, subject.by)
-    analyses = [analyse(name, rows, budget, troubles) for name, rows in recipes.items()]
-    for a in analyses:
-        found = (*(a.law.warnings if a.law else ()), *(a.plans.forecast.warnings if a.plans else ()))
-        doubts += map(a.label, found)
-    return budget, analyses, doubts
-
-
-def _part(
-    make: Callable[[Subject, Sequence[Analysis]], Section | None], subject: Subject, analyses: Sequence[Analysis]
-) -> Part | None:
-    section = make(subject, analyses)
+def _part(make: Callable[[Subject, Fits], Section | None], subject: Subject, fits: Fits) -> Part | None:
+    section = make(subject, fits)
     return section and _drawn(section)
 
 

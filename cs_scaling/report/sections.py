@@ -1,6 +1,6 @@
 """The report's sections on scaling. Each sets the recipes side by side, and is None where it has nothing to show."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import numpy as np
@@ -14,16 +14,14 @@ from cs_scaling.plots.laws import plot_backtest, plot_frontier, plot_residuals
 from cs_scaling.plots.runs import plot_loss_curves, plot_sensitivity
 from cs_scaling.plots.scales import SHADES, mark_bar, round_ticks
 from cs_scaling.plots.section import Section
-from cs_scaling.report.analysis import Analysis, best_runs
+from cs_scaling.report.analysis import Fits, best_runs
 from cs_scaling.report.isoflop import isoflop_curves
 from cs_scaling.report.subject import Subject
 from cs_scaling.report.words import between, format_flops, format_loss, judged_runs
 from cs_scaling.units import format_count
 
-Analyses = Sequence[Analysis]
 
-
-def expectation(subject: Subject, analyses: Analyses) -> Section | None:
+def expectation(subject: Subject, fits: Fits) -> Section | None:
     if not (expected := subject.expected) or (judged := judged_runs(subject.runs)).empty:
         return None
     figure = plot_expectation(judged, expected.loss, expected.low, expected.high)
@@ -31,20 +29,24 @@ def expectation(subject: Subject, analyses: Analyses) -> Section | None:
     return Section("The recorded forecast", [text], [(figure, "Each run's loss, beside the forecast.")])
 
 
-def recipes(subject: Subject, analyses: Analyses) -> Section | None:
-    frontiers = {a.name: a.plans.frontier for a in analyses if a.plans}
-    if len(frontiers) < 2:
-        return None
-    figure = plot_frontiers(frontiers)
-    mark_extrapolation(figure.axes[0], max(a.best["flops"].max() for a in analyses if a.plans))
+def recipes(subject: Subject, fits: Fits) -> Section | None:
+    figures, planned = [], {a.name: a.plans for a in fits.recipes if a.plans}
+    if len(planned) > 1:
+        figure = plot_frontiers({name: plans.frontier for name, plans in planned.items()})
+        mark_extrapolation(figure.axes[0], max(plans.forecast.runs["flops"].max() for plans in planned.values()))
+        figures.append((figure, "Each recipe's best loss for a budget, with its 90% range."))
+    if fits.comparison:
+        figure = fits.comparison.plot()
+        round_ticks(figure.axes[0].xaxis, "flops")
+        figures.append((figure, f"Compute multipliers against {fits.comparison.baseline}, with 90% intervals."))
     text = (
-        "These runs follow several recipes, and each has a law of its own. `cs-scaling compare` gives the compute "
-        "that one saves over another, with an interval, and says whether they were tuned alike."
+        "These runs follow several recipes, so each is fitted alone. A multiplier of 2 means that a recipe reaches the "
+        "baseline's loss on half the FLOPs; `cs-scaling compare` takes any other baseline."
     )
-    return Section("Recipes", [text], [(figure, "Each recipe's best loss for a budget, with its 90% range.")])
+    return Section("Recipes", [text], figures) if figures else None
 
 
-def loss_curves(subject: Subject, analyses: Analyses) -> Section | None:
+def loss_curves(subject: Subject, fits: Fits) -> Section | None:
     curves = subject.curves
     curves = curves[np.isfinite(curves["loss"]) & (curves["loss"] > 0)]
     if curves.empty:
@@ -52,10 +54,10 @@ def loss_curves(subject: Subject, analyses: Analyses) -> Section | None:
     draw = partial(plot_loss_curves, smooth=subject.is_sweep, ylabel="Training loss" if subject.is_sweep else "Loss")
     captions = {"tokens": "Against tokens.", "flops": "Against compute."}
     along = [x for x in captions if (curves[x] > 0).any()] or ["step"]
-    if len(analyses) < 2:
+    if len(fits.recipes) < 2:
         figures = [(draw(curves, x), captions.get(x, "Against steps.")) for x in along]
     else:
-        parts = {a.name: subject.curves_of(a.runs) for a in analyses}
+        parts = {a.name: subject.curves_of(a.runs) for a in fits.recipes}
         figures = [(draw(rows, along[0]), name) for name, rows in parts.items() if (rows["loss"] > 0).any()]
     text = "A line for each run, with a dot at its end."
     if subject.is_sweep:
@@ -63,9 +65,9 @@ def loss_curves(subject: Subject, analyses: Analyses) -> Section | None:
     return Section("Loss curves", [text], figures)
 
 
-def isoflops(subject: Subject, analyses: Analyses) -> Section | None:
+def isoflops(subject: Subject, fits: Fits) -> Section | None:
     figures = []
-    for analysis in analyses:
+    for analysis in fits.recipes:
         if curves := isoflop_curves(analysis.best):
             how = "Interpolated between each size's finished runs." if curves.interpolated else "Each dot is a run."
             figures.append((plot_isoflop(curves.points, curves.minima), analysis.label(how)))
@@ -76,9 +78,9 @@ def isoflops(subject: Subject, analyses: Analyses) -> Section | None:
     return Section("IsoFLOP curves", [text], figures) if figures else None
 
 
-def frontier(subject: Subject, analyses: Analyses) -> Section | None:
+def frontier(subject: Subject, fits: Fits) -> Section | None:
     figures = []
-    for analysis in analyses:
+    for analysis in fits.recipes:
         if plans := analysis.plans:
             figure = _restyled(plot_frontier(analysis.best, plans.frontier, plans.forecast.predictions))
             mark_extrapolation(figure.axes[0], analysis.best["flops"].max())
@@ -90,9 +92,9 @@ def frontier(subject: Subject, analyses: Analyses) -> Section | None:
     return Section("The frontier", [text], figures) if figures else None
 
 
-def allocation(subject: Subject, analyses: Analyses) -> Section | None:
+def allocation(subject: Subject, fits: Fits) -> Section | None:
     figures, rows = [], []
-    for analysis in analyses:
+    for analysis in fits.recipes:
         if not (plans := analysis.plans) or plans.target.nearly_as_good is None:
             continue
         curves, largest = isoflop_curves(analysis.best), analysis.best["flops"].max()
@@ -117,15 +119,15 @@ def allocation(subject: Subject, analyses: Analyses) -> Section | None:
     return Section("Allocation", [text], figures, _table(rows)) if figures else None
 
 
-def law(subject: Subject, analyses: Analyses) -> Section | None:
+def law(subject: Subject, fits: Fits) -> Section | None:
     paragraphs, figures, rows = [], [], []
-    for analysis in analyses:
+    for analysis in fits.recipes:
         if analysis.too_few and not subject.expected:
             paragraphs.append(analysis.label(f"Too few runs: {analysis.too_few}"))
         if not (fitted := analysis.law):
             continue
         paragraphs.append(analysis.label(_equation(fitted)))
-        if len(analyses) == 1:
+        if len(fits.recipes) == 1:
             figures.append((_restyled(fitted.plot()), "The runs, and this law's best loss for each budget."))
         figure = _restyled(plot_residuals(fitted.residuals))
         figures.append((figure, analysis.label("Residuals. A slope or a bend means that the law will drift.")))
@@ -154,9 +156,9 @@ def _equation(fitted: Law) -> str:
     )
 
 
-def sensitivity(subject: Subject, analyses: Analyses) -> Section | None:
+def sensitivity(subject: Subject, fits: Fits) -> Section | None:
     figures = []
-    for analysis in analyses:
+    for analysis in fits.recipes:
         runs = _tuning_runs(analysis.runs)
         for x, word in (("lr", "rate"), (batch_column(runs), "batch size")):
             if x in runs and (runs[runs["loss"].notna()].groupby(["params", "tokens"])[x].nunique() > 1).any():
@@ -179,9 +181,9 @@ def _tuning_runs(runs: pd.DataFrame) -> pd.DataFrame:
     return rows
 
 
-def backtest(subject: Subject, analyses: Analyses) -> Section | None:
+def backtest(subject: Subject, fits: Fits) -> Section | None:
     figures, rows = [], []
-    for analysis in analyses:
+    for analysis in fits.recipes:
         if analysis.plans and len(folds := analysis.plans.forecast.folds):
             figure = plot_backtest(analysis.plans.forecast.backtest)
             figures.append((figure, analysis.label("The error on each hidden run.")))

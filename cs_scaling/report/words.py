@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from cs_scaling.laws.screening import best_tuned, cells, count_levels, finished_runs
-from cs_scaling.report.analysis import Analysis, Plans
+from cs_scaling.report.analysis import Analysis, Fits, Plans
 from cs_scaling.report.record import Expected
 from cs_scaling.report.subject import Subject
 from cs_scaling.units import format_count, format_duration
@@ -28,19 +28,19 @@ def between(low: float, high: float) -> str:
     return " to ".join(dict.fromkeys(map(format_count, (low, high))))
 
 
-def opening(subject: Subject, analyses: Sequence[Analysis], budget: float, own: Sequence[str]) -> list[str]:
+def opening(subject: Subject, fits: Fits, own: Sequence[str]) -> list[str]:
     """The answer. For a task without laws, that is what its `own` first section opens with."""
-    said = list(answer(analyses, budget) if analyses else own)
-    if subject.expected and analyses:  # such a sweep is one big run, and is rarely meant to give a law
-        said = [verdict(subject.runs, subject.expected), *(said if any(a.plans for a in analyses) else ())]
+    said = list(answer(fits) if fits.recipes else own)
+    if subject.expected and fits.recipes:  # such a sweep is one big run, and is rarely meant to give a law
+        said = [verdict(subject.runs, subject.expected), *(said if any(a.plans for a in fits.recipes) else ())]
     return [progress(subject), *said] if under_way(subject) else [*said, progress(subject)]
 
 
-def cards(subject: Subject, analyses: Sequence[Analysis]) -> list[tuple[str, str, str]]:
+def cards(subject: Subject, fits: Fits) -> list[tuple[str, str, str]]:
     """The answer's figures, for a glance: a name, a value and a remark."""
-    if len(analyses) != 1 or subject.expected or not (plans := analyses[0].plans):
+    if len(fits.recipes) != 1 or subject.expected or not (plans := fits.recipes[0].plans):
         return []
-    run, near, largest = plans.predicted, plans.target.nearly_as_good, analyses[0].best["flops"].max()
+    run, near, largest = plans.predicted, plans.target.nearly_as_good, plans.forecast.runs["flops"].max()
     return [
         ("Compute", format_flops(run["flops"]), f"FLOPs; largest run {format_flops(largest)}"),
         ("Parameters", format_count(run["params"]), f"{between(*near)} nearly as good" if near else "a guess"),
@@ -95,8 +95,9 @@ def verdict(runs: pd.DataFrame, expected: Expected) -> str:
     return f"The forecast {held}: {what} is {format_loss(loss)}, {miss:.2%} {side} the forecast of {forecast}."
 
 
-def answer(analyses: Sequence[Analysis], budget: float) -> Iterator[str]:
+def answer(fits: Fits) -> Iterator[str]:
     """What the runs say about a larger one."""
+    analyses, budget = fits.recipes, fits.budget
     if len(analyses) == 1:
         yield from _one_recipe(analyses[0], budget)
         return
@@ -110,6 +111,11 @@ def answer(analyses: Sequence[Analysis], budget: float) -> Iterator[str]:
             f"{lead:.1%} below that of {second}"
             + (", and their ranges are apart." if apart else ", but their ranges overlap, so the order may not hold.")
         )
+    if fits.comparison:
+        for recipe, worth, low, high in fits.comparison.overall[["recipe", "multiplier", "low", "high"]].to_numpy():
+            interval = f" (90% interval {low:.2f} to {high:.2f})" if low < high else ""
+            baseline = fits.comparison.baseline
+            yield f"To match {recipe}, {baseline} needs {worth:.2f} times the compute{interval}."
     for name, plans in planned:
         at = "" if len(planned) > 1 else f"for {format_flops(budget)} FLOPs, "
         yield f"{name}: {at}{_advice(plans)}."

@@ -7,13 +7,13 @@ from cs_scaling.plots import plot_loss_curves, plot_sensitivity
 from tests.laws.ladders import ladder, with_rates
 
 
-def test_smoothing_calms_a_curve_and_keeps_its_trend_and_ends():
+def test_smoothing_calms_a_curve_and_keeps_its_trend():
     tokens = np.arange(1.0, 101) ** 2
     curve = pd.DataFrame({"run_id": "a", "tokens": tokens, "loss": tokens**-0.1 * (1 + 0.05 * (-1) ** np.arange(100))})
     [raw], [smooth] = (plot_loss_curves(curve, smooth=s).axes[0].collections[0].get_segments() for s in (False, True))
     assert raw[:, 1].tolist() == curve["loss"].tolist()
-    assert smooth[5:-5, 1] == pytest.approx(smooth[5:-5, 0] ** -0.1, rel=0.003)
-    assert smooth[[0, -1]] == pytest.approx(raw[[0, -1]])
+    assert smooth[5:, 1] == pytest.approx(smooth[5:, 0] ** -0.1, rel=0.01)
+    assert smooth[[0, -1], 0] == pytest.approx([1, 10_000])
 
 
 def test_a_diverged_run_does_not_stretch_the_frame():

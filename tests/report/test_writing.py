@@ -189,6 +189,7 @@ def test_two_optimizers_get_a_law_each(tmp_path):
     run_sweep(grid(4, 3, {"optimizer.kind": ["adamw", "muon"]}), tmp_path, progress=False)
     page = Page(tmp_path / "synthetic" / "report.html")
     assert "muon has the lowest forecast loss of 2 recipes" in page.text
+    assert "To match muon, adamw needs 2.25 times the compute" in page.text
     assert "adamw: L = 1.7 + 420 / N^0.33" in page.text
     assert f"muon: L = 1.7 + {420 / 1.5**0.33:.4g} / N^0.33" in page.text
     assert [row["recipe"] for row in page.runs] == ["adamw", "muon"] * 12
