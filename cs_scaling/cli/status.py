@@ -9,6 +9,7 @@ from cs_scaling.cli.output import JsonFlag, print_json, print_table, print_warni
 from cs_scaling.units import format_duration
 
 STATUSES = ("done", "running", "pending", "diverged", "failed")
+REASONS_SHOWN = 20
 
 
 def status(
@@ -42,5 +43,7 @@ def status(
     ]
     print_table(("sweep", *STATUSES, "time left"), rows)
     for name, ended in reasons.items():
-        for run_id, how, reason in ended[:20]:
+        for run_id, how, reason in ended[:REASONS_SHOWN]:
             print(f"{name}: {run_id} {how}: {reason}")
+        if len(ended) > REASONS_SHOWN:
+            print(f"{name}: and {len(ended) - REASONS_SHOWN} more, which --json lists")

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 import psutil
 
 from cs_scaling.config.devices import USABLE_MEMORY
+from cs_scaling.config.execution import Execution
 from cs_scaling.sweep.hardware import cores
 from cs_scaling.sweep.plan import Plan
 from cs_scaling.sweep.store import Store
 
+AUTO_JOBS = 32
 WORKER_BYTES = 0.8e9
 """What a worker holds before it has a model."""
 
@@ -38,6 +40,11 @@ def worker_environment(plan: Plan, store: Store, local_devices: int) -> dict[str
     return settings
 
 
+def most_jobs(execution: Execution) -> int:
+    """How many Slurm jobs of one size may be under way."""
+    return AUTO_JOBS if execution.workers == "auto" else execution.workers
+
+
 def seating(plan: Plan, store: Store, devices: int) -> list[list[Seat]]:
     """The workers for runs of this many devices, each a list of its processes.
 
@@ -49,6 +56,8 @@ def seating(plan: Plan, store: Store, devices: int) -> list[list[Seat]]:
         per_host = int(os.environ.get("JAX_NUM_PROCESSES", 1))
         return [[Seat(environment=worker_environment(plan, store, max(1, devices // per_host)))]]
     runs = [cell.facts for cell in plan.cells if cell.facts.devices == devices]
+    if execution.executor == "slurm":  # which places them itself
+        return [[Seat()] * execution.processes] * min(most_jobs(execution), len(runs))
     most = max(1, hardware.count // devices)
     if hardware.platform == "cpu":
         each = WORKER_BYTES * execution.processes + devices * max(facts.memory_bytes for facts in runs)

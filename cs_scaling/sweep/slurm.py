@@ -21,11 +21,11 @@ from cs_scaling.errors import InputError, import_extra
 from cs_scaling.sweep import slurm_job
 from cs_scaling.sweep.agenda import MOST_DEATHS
 from cs_scaling.sweep.needs import Needs
+from cs_scaling.sweep.seats import most_jobs
 from cs_scaling.sweep.store import Store
 from cs_scaling.sweep.survey import Headway
 from cs_scaling.sweep.worker import Orders
 
-AUTO_WORKERS = 32
 LARGEST_ARRAY = 1000
 """Slurm's default limit."""
 TRIES = MOST_DEATHS + 2
@@ -104,7 +104,7 @@ class Array:
         identity = digest(str(store.root), plan.name, plan.execution, devices, [cell.key for cell in plan.cells])
         self._name = f"{re.sub(r'[^A-Za-z0-9_.]+', '_', plan.name)[:40]}-x{devices}-{identity[-8:]}"
         self._folder = store.slurm_jobs / self._name
-        self._most = AUTO_WORKERS if plan.execution.workers == "auto" else plan.execution.workers
+        self._most = most_jobs(plan.execution)
         self._needs, self._headway = Needs(store, plan.cells), Headway(replace(plan, cells=tuple(orders.cells)), store)
         self._started_in_vain, self._submitted = 0, False
         self.trouble: str | None = None

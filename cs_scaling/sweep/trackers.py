@@ -154,7 +154,7 @@ class Trackers:
         named = {f"final/{name}": value for name, value in scores.items() if isinstance(value, int | float)}
 
         def close(writer: Writer) -> None:
-            if named:
+            if named and not track.need.stop:
                 writer.log(track.need.cell.facts.steps, named)
             writer.close()
 

@@ -1,6 +1,7 @@
 """A worker claims jobs from the store and runs them. `python -m cs_scaling.sweep.worker` reads its orders as JSON."""
 
 import importlib
+import math
 import os
 import signal
 import sys
@@ -24,7 +25,8 @@ from cs_scaling.sweep.store import Store
 from cs_scaling.sweep.tasks import runner_type
 from cs_scaling.sweep.trackers import Trackers
 
-SHORTEST_WAIT, LONGEST_WAIT = 0.05, 5.0
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
+JOB_IDLE_SECONDS = 0.3
 STOPPED = 75
 """The exit status of a worker that stopped with work left, through no fault of its own."""
 DISK_FULL = "No space left on device. Free some and run the sweep again; finished runs are kept."
@@ -98,23 +100,28 @@ class Worker:
         return False
 
     def _lead(self) -> bool:
-        orders, plan, wait = self.orders, self.orders.plan, SHORTEST_WAIT
+        orders, plan = self.orders, self.orders.plan
         self.store.create()
         self.store.drop_torn_programs()
         agenda = Agenda(self.store, plan, orders.cells, Holder(orders.call, plan.execution.lease_seconds, orders.job))
         with Trackers(plan, self.store.root / plan.name) as trackers:
-            while not self.stop.is_set():
-                if claims := agenda.claim():
-                    with ClaimMonitor(claims, plan.execution.lease_seconds, self.stop, trackers) as monitor:
-                        self._run(agenda, claims, monitor)
-                    wait = SHORTEST_WAIT
-                elif agenda.finished or orders.job:
-                    break
-                else:
-                    self._tell([])  # a team that heard nothing for long would time out
-                    self.stop.wait(wait := min(1.05 * wait, LONGEST_WAIT))
+            while claims := self._wait_for_claims(agenda):
+                with ClaimMonitor(claims, plan.execution.lease_seconds, self.stop, trackers) as monitor:
+                    self._run(agenda, claims, monitor)
         self._tell(None)
         return agenda.finished
+
+    def _wait_for_claims(self, agenda: Agenda) -> list[Claim]:
+        """The next pack; none when it is time to leave."""
+        waited, patience = 0.0, JOB_IDLE_SECONDS if self.orders.job else math.inf
+        while not self.stop.is_set() and waited < patience:
+            if (claims := agenda.claim()) or agenda.finished:
+                return claims
+            self._tell([])  # a team that heard nothing for long would time out
+            pause = min(max(waited / 20, SHORTEST_PAUSE), LONGEST_PAUSE)
+            self.stop.wait(pause)
+            waited += pause
+        return []
 
     def _run(self, agenda: Agenda, claims: Sequence[Claim], monitor: ClaimMonitor) -> None:
         """Whatever goes wrong with these jobs, the other runs go on."""

@@ -38,7 +38,8 @@ class Saver:
             except (OSError, ValueError) as error:
                 self._give_up(run.job, folder, error)
             else:
-                self._writers.append(threading.Thread(target=self._finish, args=(run.job, run.step, folder, finish)))
+                arguments = (run.job, run.step, folder, finish)
+                self._writers.append(threading.Thread(target=self._finish, args=arguments, name="checkpoint writer"))
                 self._writers[-1].start()
 
     def wait(self) -> None:

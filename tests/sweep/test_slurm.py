@@ -1,0 +1,196 @@
+"""Those marked `slurm` need a real one: run `make test-slurm`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from cs_scaling.config.execution import Execution
+from cs_scaling.errors import InputError
+from cs_scaling.sweep.slurm_job import Shape, shape
+from tests import tiny
+from tests.sweep.counting import Bench, statuses, total, totals, until
+
+slurm = pytest.mark.slurm
+
+
+def on_slurm(workers=2, **settings):
+    return {"executor": "slurm", "workers": workers, "slurm": settings}
+
+
+def ask(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def queue(states="pending,running,completing", fields="%i"):
+    return ask("squeue", "--noheader", "--array", f"--states={states}", f"--format={fields}").splitlines()
+
+
+def arrays(bench):
+    return len(list(bench.out.glob("slurm-jobs/*/[0-9]*_submission.sh")))
+
+
+def result_of(launcher):
+    return json.loads(launcher.communicate(timeout=240)[0])["totals"]
+
+
+def hurry(job):
+    """A requeued job would wait two minutes."""
+    until(lambda: job in queue("pending"), 120)
+    ask("scontrol", "update", f"JobId={job}", "StartTime=now")
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path)
+
+
+@pytest.fixture
+def cluster(bench):
+    if "SLURM_SANDBOX" not in os.environ:
+        pytest.fail("These tests cancel jobs, so they run only on the Slurm of `make test-slurm`.")
+    yield bench
+    ask("scancel", f"--user={os.getuid()}")
+    until(lambda: not queue())
+
+
+@pytest.mark.parametrize(
+    ("devices", "processes", "expected"),
+    [(1, 1, (1, 1, 1)), (8, 1, (1, 1, 8)), (32, 1, (4, 1, 8)), (12, 1, (2, 1, 6)), (16, 16, (2, 8, 1))],
+)
+def test_a_run_takes_the_fewest_nodes_that_hold_equal_parts(devices, processes, expected):
+    assert shape(Execution(processes=processes), devices) == Shape(*expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"partition": "a\necho b"}, "line breaks"),
+        ({"options": ["-p a"]}, "--name=value"),
+        ({"options": ["--array=1-3"]}, "set by the sweep"),
+        ({"minutes": 1}, "at least 3 minutes"),
+    ],
+)
+def test_what_cannot_stand_in_a_job_script_is_refused(bench, settings, complaint):
+    with pytest.raises(InputError, match=complaint):
+        bench.sweep(None, on_slurm(**settings))
+
+
+def test_a_missing_sbatch_or_submitit_is_named_with_its_cure(bench, monkeypatch):
+    monkeypatch.setenv("PATH", str(bench.folder))
+    with pytest.raises(InputError, match=r"needs sbatch.*--executor local"):
+        bench.sweep(None, on_slurm())
+    monkeypatch.setitem(sys.modules, "submitit", None)
+    with pytest.raises(InputError, match=r"needs submitit.*\[slurm\]"):
+        bench.sweep(None, on_slurm())
+
+
+@slurm
+def test_each_size_is_one_array_and_no_job_waits_for_a_trunk(cluster):
+    variants = [{"seed": 1, "fork": True, "gate": 1, "grid": {"steps": [5, 10, 20]}}, {"seed": 2, "devices": 2}]
+    with cluster.launcher(cluster.grid(None, on_slurm(4), variants, seconds=0.2)) as launcher:
+        cluster.at_the_gate()
+        until(lambda: cluster.steps()[2, 3] and len(queue("running,completing")) == 1)
+        assert set(queue("pending", "%r")) == {"JobHeldUser"}
+        cluster.touch("open")
+        assert result_of(launcher) == [total(5), total(10), total(20), total(4, seed=2)]
+    assert (cluster.steps().total(), arrays(cluster)) == (18 + 3 * 2 + 4, 2)
+    until(lambda: not queue())
+
+
+@slurm
+def test_a_sweep_survives_a_requeue_a_preemption_the_time_limit_and_a_cancel(cluster):
+    grid = cluster.grid({"seed": [1, 2]}, on_slurm(1, options=["--exclusive"]), steps=20, gate=10)
+    with cluster.launcher(grid) as launcher:
+        cluster.at_the_gate()
+        (job,) = queue("running")
+        ask("scontrol", "requeue", job)
+        hurry(job)
+        cluster.at_the_gate(2)
+        ask("srun", "--partition=urgent", "--nodes=2", "--exclusive", "true")
+        hurry(job)
+        cluster.at_the_gate(3)
+        ask("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # so that the notice is due
+        hurry(job)
+        cluster.at_the_gate(4)
+        assert "Restarts=3" in ask("scontrol", "show", "job", job)
+        ask("scancel", job)
+        cluster.at_the_gate(5)
+        assert job not in queue("running,pending")
+        cluster.touch("open")
+        assert result_of(launcher) == [total(20), total(20, seed=2)]
+    assert cluster.steps().total() == 40
+
+
+@slurm
+def test_ctrl_c_cancels_the_jobs_and_they_save_first(cluster):
+    with cluster.launcher(cluster.grid({"seed": [1, 2]}, on_slurm(1), steps=2000, seconds=0.05)) as launcher:
+        until(cluster.steps)
+        launcher.send_signal(signal.SIGINT)
+        assert launcher.wait(timeout=20) == 130
+    until(lambda: not queue())
+    assert cluster.steps().total() < 2000
+    assert totals(cluster.sweep({"seed": [1, 2]}, steps=2000)) == [total(2000), total(2000, seed=2)]
+    assert cluster.steps().total() == 4000
+
+
+@slurm
+def test_jobs_outlive_their_launcher_and_the_same_command_finds_them(cluster):
+    grid = cluster.grid({"seed": [1, 2, 3]}, on_slurm(2), gate=1)
+    with cluster.launcher(grid):
+        cluster.at_the_gate(2)
+    orders = next(cluster.out.glob("slurm-jobs/*/orders.json"))
+    first_call = orders.read_text()
+    with cluster.launcher(grid) as second:
+        until(lambda: orders.read_text() != first_call)
+        with pytest.raises(subprocess.TimeoutExpired):
+            second.wait(timeout=4)
+    cluster.touch("open")
+    until(lambda: not queue())
+    assert (totals(cluster.launch(grid)), cluster.steps().total(), arrays(cluster)) == ([6, 12, 18], 12, 1)
+
+
+@slurm
+def test_the_request_reaches_slurm_and_text_stays_text(cluster):
+    text = """it's "$(touch made)"; `touch made` #1"""
+    bench = Bench(cluster.folder, cluster.folder / text)
+    settings = {"partition": "urgent", "account": "physics", "minutes": 7, "gpu_type": "pretend", "cpus_per_device": 1}
+    settings |= {"memory_gb_per_device": 0.5, "options": [f"--comment={text}"], "setup": ["export GREETING=hello"]}
+    grid = bench.grid(None, on_slurm(**settings) | {"device": "H100"}, name=f"50% {text}", devices=2, gate=1)
+    with bench.launcher(grid) as launcher:
+        assert bench.at_the_gate()["GREETING"] == "hello"
+        (seen,) = queue("running", "%P|%a|%l|%C|%m|%b|%k|%Z")
+        bench.touch("open")
+        assert result_of(launcher) == [6]
+    partition, account, limit, cpus, memory, gpus, comment, folder = seen.split("|")
+    assert (partition, account, limit, cpus, memory, comment) == ("urgent", "physics", "7:00", "2", "1G", text)
+    assert gpus.endswith("gpu:pretend:2")
+    assert "made" not in os.listdir(folder)  # noqa: PTH208
+
+
+@slurm
+@pytest.mark.parametrize("settings", [{"partition": "absent"}, {"constraint": "absent"}])
+def test_a_refused_request_is_bad_input_in_slurms_words(cluster, settings):
+    with pytest.raises(InputError, match=r"(?s)check execution\.slurm.*[Ii]nvalid (partition|feature)"):
+        cluster.sweep(None, on_slurm(**settings))
+
+
+@slurm
+def test_jobs_that_cannot_start_are_given_up_with_their_last_words(cluster):
+    launched = cluster.sweep(None, on_slurm(setup=["echo no such module", "exit 1"], qos="normal"))
+    assert statuses(launched) == ["failed"]
+    assert "no such module" in launched.survey.standings[0].reason
+    assert "#SBATCH --qos=normal" in next(cluster.out.glob("slurm-jobs/*/*_submission.sh")).read_text()
+
+
+@slurm
+def test_training_across_two_nodes_matches_one_process(cluster):
+    lengths, execution = {"steps": [8, 12]}, on_slurm(1, devices_per_node=1) | {"mesh": {"fsdp": 2}}
+    spread = tiny.sweep(cluster.out, execution=execution, grid=lengths)
+    alone = tiny.sweep(cluster.folder / "alone", grid=lengths)
+    assert spread["loss"].tolist() == pytest.approx(alone["loss"].tolist(), abs=1e-5)
+    assert "node[0-1]" in queue("all", "%N")
+    assert list(cluster.out.glob("slurm-jobs/*/*_1_log.out"))
