@@ -1,5 +1,6 @@
 """`cs-scaling sweep`."""
 
+import gc
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -39,7 +40,11 @@ def sweep(
         from cs_scaling.cli.dry_run import show_price
         from cs_scaling.study.pricing import price
 
-        show_price(price(loaded, store), store.root / loaded.file.name / "results.csv", as_json)
+        gc.disable()  # a large plan is millions of objects that all stay alive, so looking for garbage only costs time
+        try:
+            show_price(price(loaded, store), store.root / loaded.file.name / "results.csv", as_json)
+        finally:
+            gc.enable()
         return
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

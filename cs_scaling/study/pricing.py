@@ -11,7 +11,6 @@ from cs_scaling.runner import Runner
 from cs_scaling.study import doubts
 from cs_scaling.study.doubts import number
 from cs_scaling.study.planning import Planner
-from cs_scaling.study.settings import SCHEDULE, look_up
 from cs_scaling.study.timing import Time, estimate_time
 from cs_scaling.sweep.grid import Grid
 from cs_scaling.sweep.plan import Cell, Plan
@@ -79,12 +78,13 @@ def _disk(plan: Plan) -> tuple[float, float]:
 
 
 def _one_of_each_optimizer(cells: Sequence[Cell], runner: Runner[Any]) -> Iterator[Any]:
-    """A config for each variant and each kind of optimizer, schedule and warmup."""
-    places = [("optimizer", name) for name in ("kind", "groups", "blend_frac")]
-    places += [(*SCHEDULE, name) for name in ("kind", "warmup_frac", "decay_frac", "style")]
-    chosen = {
-        repr([look_up(cell.config, at) for at in places] + [bool(cell.config.get("stages"))]): cell for cell in cells
-    }
+    """A config for each kind of optimizer, schedule and warmup."""
+    chosen = {}
+    for cell in cells:
+        optimizer = cell.config["optimizer"]
+        schedule = optimizer["lr_scheduler"] or {}
+        key = [optimizer.get(name) for name in ("kind", "groups", "blend_frac")] + [bool(cell.config.get("stages"))]
+        chosen[repr(key + [schedule.get(name) for name in ("kind", "warmup_frac", "decay_frac", "style")])] = cell
     return (runner.config_type.model_validate(cell.config) for cell in list(chosen.values())[:MOST_RECIPES])
 
 

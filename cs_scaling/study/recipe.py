@@ -18,7 +18,7 @@ from cs_scaling.laws.screening import settings as setting_labels
 from cs_scaling.laws.solver import OBJECTIVES
 from cs_scaling.study.drafting import vocab_size_of
 from cs_scaling.study.settings import BATCH_SIZE, LONGEST_WARMUP, RATE, leaves, look_up, rounded
-from cs_scaling.study.sizing import SHAPE, Family, shape_for, usual_depth
+from cs_scaling.study.sizing import SHAPE, Family, shape_for, usual_depth, usual_head_dim
 from cs_scaling.sweep.paths import assign, dotted
 from cs_scaling.sweep.plan import Cell
 from cs_scaling.sweep.yaml_file import Place
@@ -172,11 +172,14 @@ def _family(cells: Sequence[Cell], rows: pd.DataFrame, vocab_size: int) -> tuple
     family = Family(heads_per_key=largest.heads // largest.key_value_heads)
     if not 0.7 < (ratio := float(np.median([m.mlp_size / m.hidden_size for m in models]))) / family.mlp_ratio < 1.3:
         family = replace(family, mlp_ratio=ratio)
+    if len({model.hidden_size for model in models}) == 1 and len({model.num_hidden_layers for model in models}) == 1:
+        return family, None  # one shape does not show what is held as models grow
     if all(model.key_value_heads == largest.key_value_heads < largest.heads for model in models):
         family = replace(family, num_key_value_heads=largest.key_value_heads, heads_per_key=1)
 
     depths = [model.num_hidden_layers for model in models]
-    if len({model.head_dim for model in models}) == 1:
+    unusual = any(model.head_dim != usual_head_dim(model.hidden_size) for model in models)
+    if unusual and len({model.head_dim for model in models}) == 1:
         family = replace(family, head_dim=largest.head_dim)
     if len(set(depths)) == 1:
         return replace(family, num_hidden_layers=depths[0]), None

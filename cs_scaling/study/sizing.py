@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import takewhile
 
 from cs_scaling.config.models import TransformerConfig
 from cs_scaling.errors import InputError
@@ -18,6 +17,7 @@ MAX_WIDTH = 2**17
 
 _TIERS = ((4096, 1024, 128), (2048, 512, 128), (1024, 256, 64), (512, 128, 64), (256, 32, 32), (64, 16, 16), (0, 8, 8))
 """From each width on: what widths are multiples of, and the head size. Wider models' heads divide more ways."""
+_WIDTHS_TRIED = 9
 _COUNT_SLACK, _DEPTH_SLACK, _MLP_SLACK = 0.03, 0.25, 0.15
 """Deviations in logarithms that count as equally bad."""
 
@@ -43,12 +43,13 @@ def usual_depth(width: int) -> float:
 @lru_cache(maxsize=4096)
 def shape_for(params: float, vocab_size: int, family: Family) -> dict[str, int]:
     """The model fields of the most ordinary shape with about this many parameters."""
-    widths = [family.hidden_size] if family.hidden_size else _widths(family)
-    # The head alone has width × vocabulary weights. Shapes past that are tried only to name the smallest.
-    tried = list(takewhile(lambda width: width * (vocab_size + width) < 2 * params, widths)) or widths[:1]
-    models = [model for width in tried for model in _models(params, vocab_size, width, family)]
-    if not models:
-        raise InputError("no width suits this head_dim and num_key_value_heads; remove one of them")
+
+    def rough_miss(width: int) -> float:
+        layer = 4 * width + 3 * (family.intermediate_size or family.mlp_ratio * width)
+        return abs(math.log(width * (vocab_size + layer * (family.num_hidden_layers or usual_depth(width))) / params))
+
+    widths = [family.hidden_size] if family.hidden_size else sorted(_widths(family), key=rough_miss)[:_WIDTHS_TRIED]
+    models = [model for width in widths for model in _models(params, vocab_size, width, family)]
     best = min(models, key=lambda model: _oddness(model, params, vocab_size, family))
     if not 1 / FURTHEST <= best.params(vocab_size) / params <= FURTHEST:
         held = [name for name in SHAPE if getattr(family, name)]
@@ -64,10 +65,14 @@ def _tier(width: int) -> tuple[int, int]:
     return next((unit, head_dim) for start, unit, head_dim in _TIERS if width >= start)
 
 
+def usual_head_dim(width: int) -> int:
+    return _tier(width)[1]
+
+
 def _head_dim(width: int, family: Family) -> int:
     """The tier's head size or, for a width between the usual ones, the largest that divides it."""
     keys = family.num_key_value_heads or family.heads_per_key
-    usual = _tier(width)[1]
+    usual = usual_head_dim(width)
     sizes = range(usual if width % usual == 0 else 2 * usual, 1, -2)
     return family.head_dim or next((size for size in sizes if width % (size * keys) == 0), 2)
 

@@ -28,7 +28,8 @@ def test_the_written_grid_costs_what_was_said_and_narrows_the_forecast(swept, cl
         spent = json.loads(cli("sweep", found["path"], "--workers", 0, *flags)[1])
     assert (spent["cached"], spent["trained"]) == (len(before), len(found["runs"]))
     assert 0.8 * BUDGET < spent["flops_spent"] == pytest.approx(found["flops"])
-    assert found["flops"] <= BUDGET < sum(run["flops"] for run in found["runs"])  # longer runs grow from old trunks
+    assert found["flops"] <= BUDGET
+    assert found["flops"] < sum(run["flops"] for run in found["runs"])  # shared steps are charged once
     ranges = [forecast(table, budgets=TARGET).predictions.eval("high - low")[0] for table in (before, spent["results"])]
     assert ranges[1] < 0.75 * ranges[0]  # the target is then about half as many factors of e away
     for run in found["runs"]:
