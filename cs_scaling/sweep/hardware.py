@@ -17,7 +17,7 @@ from cs_scaling.config.devices import DEVICES, USABLE_MEMORY, Hardware, peak_flo
 from cs_scaling.config.execution import Execution
 from cs_scaling.errors import InputError
 
-CLUSTER_DEVICES = 256
+NODE_DEVICES, CLUSTER_DEVICES = 8, 256
 """The most devices that `auto` gives a run where their number cannot be seen from here."""
 
 
@@ -60,7 +60,7 @@ def find_hardware(execution: Execution, dry_run: bool) -> Hardware:
     elsewhere = execution.executor != "local" or execution.distributed
     if execution.device and (dry_run or elsewhere):
         device = DEVICES[execution.device]
-        count = execution.devices or CLUSTER_DEVICES
+        count = execution.devices or (CLUSTER_DEVICES if elsewhere else NODE_DEVICES)
         return Hardware(
             device.platform, execution.device, count, USABLE_MEMORY * device.memory_bytes, device.peak_flops
         )

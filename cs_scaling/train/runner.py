@@ -6,9 +6,11 @@ import json
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, TypeVar
 
 from cs_scaling.config.base import digest
+from cs_scaling.config.optimizers import Optimizer
 from cs_scaling.config.training import TrainerConfig
 from cs_scaling.files import write_atomically
 from cs_scaling.runner import WEIGHTS, Facts, Job, Monitor, Outcome, Rendezvous, Runner, Setting, Team
@@ -58,7 +60,8 @@ class TrainingRunner(Runner[C]):
                 raise ValueError(f"to be untied, {source} and {target} must be in one optimizer group")
         layout = choose_layout(outline, self.setting.execution, hardware)
         lineage = digest(NUMERICS, outline.meaning, config.seed, config.divergence)
-        trunk = None if outline.stages else optimizer.trunk(outline.steps)
+        recipe, trunk, fork_step = _recipe(optimizer, outline.steps)
+        shares = trunk is not None and outline.stages is None
         warnings = outline.warnings
         if outline.stages and outline.stages.momentum and not optimizer.has_momentum:
             warnings += (f"stages.momentum does nothing, since this {optimizer.kind} has no momentum.",)
@@ -66,12 +69,12 @@ class TrainingRunner(Runner[C]):
             needed, there = format_bytes(layout.memory_bytes), format_bytes(hardware.memory_bytes)
             warnings += (f"A run may need {needed} on each device, which has {there}. Give it more devices.",)
         return Facts(
-            run_id=digest(lineage, optimizer, outline.steps),
+            run_id=digest(lineage, recipe),
             score_key=outline.score_key,
             steps=outline.steps,
             flops=outline.flops,
-            trunk_id=digest(lineage, "trunk", trunk[0]) if trunk and trunk[1] else None,
-            fork_step=trunk[1] if trunk else 0,
+            trunk_id=digest(lineage, trunk) if shares else None,
+            fork_step=fork_step if shares else 0,
             program=_program_key(config, outline, layout),
             pack=layout.pack,
             devices=layout.mesh.size,
@@ -147,5 +150,17 @@ class TrainingRunner(Runner[C]):
         return self._programs[key], runs
 
 
+@lru_cache(maxsize=4096)  # a large grid has few optimizers, and hashing them would be most of its planning
+def _recipe(optimizer: Optimizer, steps: int) -> tuple[str, str | None, int]:
+    """Digests of all of a run's optimizer values and of its trunk's, and the step at which it leaves the trunk."""
+    trunk, fork_step = optimizer.trunk(steps) or (None, 0)
+    return digest(optimizer, steps), digest("trunk", trunk) if fork_step else None, fork_step
+
+
+@lru_cache(maxsize=4096)
+def _structure(optimizer: Optimizer) -> str:
+    return digest(optimizer.structure())
+
+
 def _program_key(config: TrainerConfig, outline: Outline, layout: Layout) -> str:
-    return digest(outline.program or outline.meaning, config.optimizer.structure(), layout.mesh.size)
+    return digest(outline.program or outline.meaning, _structure(config.optimizer), layout.mesh.size)

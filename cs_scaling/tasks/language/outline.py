@@ -1,6 +1,7 @@
 """A language run's phases, counts and id, worked out without JAX."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from cs_scaling.config.base import digest
 from cs_scaling.config.models import TransformerConfig
@@ -13,7 +14,8 @@ from cs_scaling.tasks.base import Outline, Phase
 LOGITS_PER_ROW = 2**21
 """The loss takes a row in pieces of about this many logits."""
 
-_RESOLVED = {"data", "optimizer", "seed", "divergence", "eval_tokens"}
+_digest_of = lru_cache(maxsize=1024)(digest)  # a large grid has few models
+_RESOLVED = {"model", "data", "optimizer", "seed", "divergence", "eval_tokens"}
 _LENGTHS = {"seq_len", "batch_size", "batch_tokens", "tokens", "steps"}
 
 
@@ -66,9 +68,10 @@ def outline(config: TrainingConfig, corpus: CorpusFacts, fused_attention: bool) 
     untie_step = config.stages.untie_step if config.stages else None
     infos = parameter_infos(model, untie_step is not None)
     total = params + ("embedding" in infos) * corpus.vocab_size * model.hidden_size
-    data = corpus.train_fingerprint or config.data  # a dry run may not have the data
+    data = corpus.train_fingerprint or _digest_of(config.data)  # a dry run may not have the data
+    rest = config.meaning_without(_RESOLVED | _LENGTHS)
     return Outline(
-        meaning=digest(config.meaning_without(_RESOLVED | _LENGTHS), data, config.row_tokens, config.step_tokens),
+        meaning=digest(_digest_of(model), data, rest, config.row_tokens, config.step_tokens),
         score_key=digest(corpus.validation_fingerprint, config.eval_tokens),
         phases=phases(config, corpus.vocab_size, fused_attention),
         weights=total,
