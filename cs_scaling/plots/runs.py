@@ -88,14 +88,15 @@ def plot_sensitivity(runs: pd.DataFrame, x: str = "lr", ax: Axes | None = None) 
     losses = losses.assign(excess=losses["loss"] / losses.groupby(cell)["loss"].transform("min") - 1)
 
     ax = axes(ax, plain(LABELS.get(x, x)), "Loss above the best", logx=True)
-    shades = shade_by(ax, losses["params"], "params")
+    shaded = "params" if losses["params"].nunique() > 1 else "tokens"
+    shades = shade_by(ax, losses[shaded], shaded).to_rgba(losses[shaded].to_numpy())
     points, positions = losses[[x, "excess"]].to_numpy(), losses.groupby(cell).indices
-    colours = shades.to_rgba(np.array([params for params, _ in positions]))
+    colours = shades[[rows[0] for rows in positions.values()]]
     width, alpha = (1.2, 0.85) if len(positions) <= 30 else (0.7, 0.5)
     lines = [points[rows] for rows in positions.values()]
     ax.add_collection(LineCollection(lines, colors=colours, linewidths=width, alpha=alpha))
     sizes = np.where(losses["excess"] == 0, 36, 9 * width)
-    ax.scatter(*points.T, s=sizes, c=shades.to_rgba(losses["params"].to_numpy()), linewidths=0, zorder=3)
+    ax.scatter(losses[x], losses["excess"], s=sizes, c=shades, linewidths=0, zorder=3)
     top = float(np.clip(losses["excess"].max(), 0.002, _WORST_SHOWN))
     if "status" in runs and len(lost := runs.loc[(runs["status"] == "diverged") & (runs[x] > 0), x].unique()):
         ax.scatter(lost, np.full(len(lost), 1.06 * top), marker="x", color=PALETTE[1], zorder=4)

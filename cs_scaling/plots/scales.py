@@ -1,7 +1,7 @@
 """Ticks and colours for quantities that span orders of magnitude."""
 
 import math
-from typing import cast
+from typing import Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -80,7 +80,7 @@ def mark_bar(bar: Colorbar, values: np.ndarray, quantity: str) -> None:
     bar.ax.set_box_aspect(30)
 
 
-def finished(ax: Axes, legend_at: str = "best") -> Figure:
+def finished(ax: Axes, legend_at: Literal["best", "upper left", "upper right", "lower left"] = "best") -> Figure:
     """The figure, with a legend if anything in it has a label."""
     if ax.get_legend_handles_labels()[0]:
         ax.legend(frameon=False, loc=legend_at)

@@ -136,7 +136,11 @@ def _plans(runs: pd.DataFrame, budget: float) -> Plans | None:
         return None
     flops = result.runs["flops"]
     budgets = np.geomspace(min(flops.min(), budget), 1.5 * max(flops.max(), budget), 16)
-    return Plans(result, result.allocate(budget), best_runs(result, budgets.tolist()))
+    frontier = best_runs(result, budgets.tolist())
+    # Below the smallest model the fits disagree wildly, and a range that nobody asked for would dwarf the figure.
+    too_small = (frontier["params"] < result.runs["params"].min()) & (frontier["flops"] < min(budget, flops.max()))
+    frontier.loc[too_small, ["low", "high"]] = np.nan
+    return Plans(result, result.allocate(budget), frontier)
 
 
 def best_runs(result: Forecast, budgets: Sequence[float]) -> pd.DataFrame:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jinja2
-import matplotlib
+import matplotlib.style
 import numpy as np
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
@@ -28,7 +29,7 @@ from cs_scaling.report.subject import Subject
 _TEMPLATES = Path(__file__).with_name("templates")
 _MOST_VECTORS = 5_000
 """Past this many points, the marks in a figure become a bitmap, which keeps the file small and the browser quick."""
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "cs_scaling", "font.size": 10.5, "legend.fontsize": 9.5}
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "cs_scaling", "font.size": 10.5, "legend.fontsize": 9.5}
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def write_page(subject: Subject, path: Path) -> list[str]:
     """Write the report, and return the sentences with which it opens."""
     troubles = Troubles()
     # Library warnings, such as of a glyph that only the browser has, are of no use to someone reading a sweep's end.
-    with warnings.catch_warnings(), np.errstate(all="ignore"), matplotlib.rc_context(_STYLE):
+    with warnings.catch_warnings(), np.errstate(all="ignore"), matplotlib.style.context(_STYLE, after_reset=True):
         warnings.simplefilter("ignore")
         fits = fit_all(subject, troubles)
         parts = [
@@ -65,7 +66,7 @@ def write_page(subject: Subject, path: Path) -> list[str]:
         answer=answer,
         cards=words.cards(subject, fits),
         warnings=list(dict.fromkeys([*subject.warnings, *fits.warnings, *troubles.messages])),
-        parts=[*filter(None, parts), *own],
+        parts=[*own, *filter(None, parts)],
         audits=[a for a in fits.recipes if a.audit],
         runs=runs_grid(subject.runs, {a.name: a.runs.index for a in fits.recipes}, notes),
         statuses=subject.runs["status"].value_counts().to_dict() if "status" in subject.runs else {},
@@ -85,7 +86,7 @@ def write_page(subject: Subject, path: Path) -> list[str]:
 
 def _part(make: Callable[[Subject, Fits], Section | None], subject: Subject, fits: Fits) -> Part | None:
     section = make(subject, fits)
-    return section and _drawn(section)
+    return _drawn(section) if section else None
 
 
 def _drawn(section: Section) -> Part:

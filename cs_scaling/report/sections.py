@@ -25,14 +25,16 @@ def expectation(subject: Subject, fits: Fits) -> Section | None:
     if not (expected := subject.expected) or (judged := judged_runs(subject.runs)).empty:
         return None
     figure = plot_expectation(judged, expected.loss, expected.low, expected.high)
-    text = "The forecast was written into the grid file before these runs were trained."
+    text = "The grid file records a forecast for this run. It held if the mean loss over seeds lies in its 90% range."
     return Section("The recorded forecast", [text], [(figure, "Each run's loss, beside the forecast.")])
 
 
 def recipes(subject: Subject, fits: Fits) -> Section | None:
     figures, planned = [], {a.name: a.plans for a in fits.recipes if a.plans}
     if len(planned) > 1:
-        figure = plot_frontiers({name: plans.frontier for name, plans in planned.items()})
+        # With the baseline last, every other recipe has one colour in both figures.
+        names = sorted(planned, key=lambda name: fits.comparison is not None and name == fits.comparison.baseline)
+        figure = plot_frontiers({name: planned[name].frontier for name in names})
         mark_extrapolation(figure.axes[0], max(plans.forecast.runs["flops"].max() for plans in planned.values()))
         figures.append((figure, "Each recipe's best loss for a budget, with its 90% range."))
     if fits.comparison:

@@ -14,7 +14,7 @@ from cs_scaling.report.record import Expected
 from cs_scaling.sweep.plan import Plan
 from cs_scaling.sweep.survey import Standing, Survey
 from cs_scaling.sweep.table import runs_table
-from cs_scaling.sweep.tasks import runner_type
+from cs_scaling.sweep.tasks import import_plugin, runner_type
 
 CURVE_COLUMNS = ("run_id", "variant", "status", "params", "step", "tokens", "flops", "lr", "loss")
 
@@ -54,6 +54,8 @@ def sweep_subject(
 
     def own_sections() -> list[Section]:
         results = {s.cell.facts.run_id: s.result for s in standings if s.result}
+        for plugin in plan.plugins if ":" in plan.task else ():  # one of them may be where the task is
+            import_plugin(plugin, Path.cwd())
         return runner_type(plan.task, Path.cwd()).sections(table.loc[runs.index], results)
 
     return Subject(plan.name, runs, curves_table(standings), True, plan.warnings, own_sections, survey.seconds_left)

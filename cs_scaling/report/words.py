@@ -29,8 +29,8 @@ def between(low: float, high: float) -> str:
 
 
 def opening(subject: Subject, fits: Fits, own: Sequence[str]) -> list[str]:
-    """The answer. For a task without laws, that is what its `own` first section opens with."""
-    said = list(answer(fits) if fits.recipes else own)
+    """The answer: what the laws say, and what the task's `own` first section opens with."""
+    said = [*(answer(fits) if fits.recipes else ()), *own]
     if subject.expected and fits.recipes:  # such a sweep is one big run, and is rarely meant to give a law
         said = [verdict(subject.runs, subject.expected), *(said if any(a.plans for a in fits.recipes) else ())]
     return [progress(subject), *said] if under_way(subject) else [*said, progress(subject)]
