@@ -69,11 +69,13 @@ def main(ladders):
     random = np.random.default_rng(0)
     for truth in (true_loss, bent_loss):
         rows = pd.DataFrame([row for _ in range(ladders) for row in suggestions(random, truth)])
-        print(f"suggest, under {truth.__name__}:\n{rows.groupby('added').mean().round(2)}\n", flush=True)
+        print(f"suggest, under {truth.__name__}:\n{rows.groupby('added').mean().round(2)}")
+        widths = {name: some["half range %"].to_numpy() for name, some in rows.groupby("added")}
+        print(f"narrower than random in {(widths['suggested'] < widths['random']).sum()} of {ladders}\n", flush=True)
     for label, shape in {"independent runs": {}, "trunks that share luck": {"trunks": 1, "shared": NOISE}}.items():
         rows = [comparison(random, m, sizes=5, lengths=4, **shape) for m in (1.0, 2.0) for _ in range(2 * ladders)]
         print(f"compare, 5 × 4 {label}:\n{pd.DataFrame(rows).groupby('planted').mean().round(2)}\n", flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 40)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 20)

@@ -85,6 +85,7 @@ def _styled(value: Any, in_list: bool = False) -> Any:
         return value if value.isidentifier() and value.islower() else DoubleQuotedScalarString(value)
     if not isinstance(value, Mapping | list | tuple):
         return value
+    styled: CommentedMap | CommentedSeq
     if isinstance(value, Mapping):
         styled = CommentedMap({key: _styled(item) for key, item in value.items()})
     else:

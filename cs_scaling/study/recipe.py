@@ -19,14 +19,14 @@ from cs_scaling.laws.solver import OBJECTIVES
 from cs_scaling.study.drafting import vocab_size_of
 from cs_scaling.study.settings import BATCH_SIZE, LONGEST_WARMUP, RATE, leaves, look_up, rounded
 from cs_scaling.study.sizing import SHAPE, Family, shape_for, usual_depth, usual_head_dim
-from cs_scaling.sweep.paths import assign, dotted
+from cs_scaling.sweep.paths import assign, dotted, split
 from cs_scaling.sweep.plan import Cell
 from cs_scaling.sweep.yaml_file import Place
 
 LEAST_STEPS = 100
 """With this many, whole steps come within half a percent of a budget."""
 _TRENDING = ("peak_value", "warmup_steps", "weight_decay", "initializer_range")
-_OWN = {("model", name) for name in (*SHAPE, "long_window_layers")}
+_OWN: set[Place] = {("model", name) for name in (*SHAPE, "long_window_layers")}
 _OWN |= {(name,) for name in ("tokens", "steps", "batch_size", "batch_tokens", "seed")}
 """What each run has of its own, and so says nothing about its recipe."""
 
@@ -79,7 +79,7 @@ class Recipe:
 
     def run(self, model: TransformerConfig, tokens: float) -> dict[str, Any]:
         """The config for this model on about this many tokens."""
-        config = self.template | {"model": model.model_dump(mode="json")}
+        config: dict[str, Any] = self.template | {"model": model.model_dump(mode="json")}
         for place, trend in self.trends.items():
             moved = trend.at(model.params(self.vocab_size), tokens)
             config = assign(config, place, rounded(place, moved, self.seq_len) if trend.p or trend.q else trend.c)
@@ -98,10 +98,18 @@ def with_tokens(config: dict[str, Any], tokens: float, batch_tokens: int) -> dic
     return config | {"tokens": max(1, round(tokens / batch_tokens)) * batch_tokens, "steps": None}
 
 
+def _other_axes(rows: pd.DataFrame) -> list[str]:
+    """The settings that differ among runs of one size, length, rate and batch."""
+    names = [name for name in rows.columns if name.startswith("config.") and split(name)[1:] not in _OWN]
+    values = rows[names].groupby(setting_labels(rows)).nunique()
+    return [name for name in names if (values[name] > 1).any()]
+
+
 def near_best(runs: pd.DataFrame) -> pd.DataFrame:
-    """The finished runs whose rate and batch are as good as any at their size and length, the lowest loss last."""
+    """The finished runs whose settings are as good as any at their size and length, the lowest loss last."""
     rows = finished_runs(runs).rows
-    mean = rows["loss"].groupby(setting_labels(rows)).transform("mean")
+    keys = [setting_labels(rows), *(rows[name] for name in _other_axes(rows))]
+    mean = rows["loss"].groupby(keys, dropna=False).transform("mean")
     near = mean <= mean.groupby(cell_labels(rows)).transform("min") * (1 + Hyperparameters.tolerance)
     return rows[near].sort_values("loss", ascending=False, kind="stable")
 
@@ -127,6 +135,11 @@ def learn_recipe(runs: pd.DataFrame, cells: Sequence[Cell]) -> Recipe:
                 trends[place] = Trend.of(rows, values)
             elif len(set(values)) > 1:
                 warnings.append(f"The runs differ in {dotted(place)}; the best run's {value} is used.")
+    for name in _other_axes(finished_runs(runs).rows):
+        warnings.append(
+            f"The forecast averages over {name.removeprefix('config.')}, while the written run takes its best "
+            "value, and so may do better. To forecast one value, choose it with --where."
+        )
     if not own:
         for column, place, unit in (("lr", RATE, 1), ("batch_tokens", BATCH_SIZE, config.row_tokens)):
             if column in best and place in trends and (best[column] > 0).all():

@@ -67,6 +67,10 @@ def _stepped(place: Place, value: float, factor: float) -> float:
     return new or value
 
 
+def _trunk(cell: Cell) -> str:
+    return cell.facts.trunk_id or cell.facts.run_id
+
+
 class Tuner:
     """Holds a tuned sweep's runs so far, in `drafts`, and what they cost from an empty store, in `flops`."""
 
@@ -76,8 +80,9 @@ class Tuner:
         self._places = list(dict.fromkeys(BATCH_SIZE if place == BATCH_TOKENS else place for place in named))
         self._rungs: dict[str, Rung] = defaultdict(Rung)
         self._forks: dict[str, list[int]] = defaultdict(list)
-        self._round: list[Cell] = []
-        self._rounds, self._flops_before = 0, 0.0
+        self._round: dict[str, list[Cell]] = {}
+        """This round's runs, by trunk."""
+        self._rounds, self.flops = 0, 0.0
         self.drafts: list[Drafted] = []
         self.warnings: list[str] = []
         for draft in drafts:
@@ -91,10 +96,6 @@ class Tuner:
             )
         # A rung with one value needs no loss to know which neighbours it lacks.
         self._grow([(rung, dict.fromkeys(rung.tried, 0.0)) for rung in self._rungs.values() if len(rung.tried) == 1])
-
-    @property
-    def flops(self) -> float:
-        return self._flops_before + flops_to_finish(self._round, self._forks)
 
     def extend(self, found: Survey) -> bool:
         """Add the runs that these results call for, and say whether there are any. Every run must have ended."""
@@ -119,11 +120,15 @@ class Tuner:
         return bool(self._round)
 
     def _close_round(self) -> None:
-        self._flops_before, self._rounds = self.flops, self._rounds + 1
-        for facts in (cell.facts for cell in self._round):
-            if facts.trunk_id and self._grid.file.execution.keep.trunks == "all":
-                self._forks[facts.trunk_id].append(facts.fork_step)
-        self._round = []
+        if self._grid.file.execution.keep.trunks == "all":
+            for trunk, cells in self._round.items():
+                self._forks[trunk] += [cell.facts.fork_step for cell in cells]
+        self._rounds, self._round = self._rounds + 1, {}
+
+    def _cost(self, cells: Sequence[Cell]) -> float:
+        """What these runs would add to this round."""
+        related = [other for trunk in set(map(_trunk, cells)) for other in self._round.get(trunk, ())]
+        return flops_to_finish([*related, *cells], self._forks) - flops_to_finish(related, self._forks)
 
     def _grow(self, rungs: Sequence[tuple[Rung, Mapping[Values, float]]]) -> None:
         """Add what each rung lacks, the cheapest first, as far as the cap allows."""
@@ -139,7 +144,7 @@ class Tuner:
         for rung, values, drafts, cells in sorted(offers, key=lambda offer: offer[3][0].facts.flops):
             if self._rounds >= MAX_ROUNDS:
                 rung.blocked[values] = f"tuning ends after {MAX_ROUNDS} rounds; start from a nearer value"
-            elif self._flops_before + flops_to_finish([*self._round, *cells], self._forks) > cap:
+            elif self.flops + self._cost(cells) > cap:
                 rung.blocked[values] = f"the next run would pass tune.max_flops of {cap:.3g}; raise it to go on"
             else:
                 self._add(rung, values, drafts, cells)
@@ -148,7 +153,9 @@ class Tuner:
         if values not in rung.tried or cells[0].key not in [cell.key for cell in rung.tried[values]]:
             rung.tried[values] += cells
             self.drafts += drafts
-            self._round += cells
+            self.flops += self._cost(cells)
+            for cell in cells:
+                self._round.setdefault(_trunk(cell), []).append(cell)
 
     def _unbracketed(self, rungs: Sequence[tuple[Rung, Mapping[Values, float]]]) -> list[str]:
         stopped = defaultdict(list)
@@ -179,6 +186,11 @@ class Tuner:
     def _values(self, cell: Cell) -> Values:
         values = []
         for place in self._places:
+            if place == BATCH_SIZE and cell.config.get("steps"):
+                raise InputError(
+                    f"{self._grid.where(('tune', 'axes'))}: tune.axes: with a fixed number of steps, a larger batch "
+                    "always wins by seeing more data. Give the length as tokens."
+                )
             value = look_up(cell.config, place)
             if place == BATCH_SIZE and value is None and not cell.config.get("stages") and "seq_len" in cell.config:
                 config = self._runner.config_type.model_validate(cell.config)

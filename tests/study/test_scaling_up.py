@@ -6,9 +6,12 @@ import sys
 import pandas as pd
 import pytest
 
-from cs_scaling import InputError
+from cs_scaling import InputError, load_runs
+from cs_scaling.study.recipe import learn_recipe
 from cs_scaling.study.scaling_up import write_grid
 from cs_scaling.sweep.grid import load_grid
+from cs_scaling.sweep.survey import Standing
+from cs_scaling.sweep.table import runs_table
 from tests.laws.ladders import best_size, ladder
 from tests.study import lawful
 
@@ -121,3 +124,13 @@ def test_a_file_of_the_user_s_own_is_never_replaced(swept, tmp_path):
 def test_a_written_grid_takes_one_budget_and_one_group(swept, cli, tmp_path, flags):
     status, _, err = cli("forecast", swept, "--write-grid", tmp_path / "big.yaml", *flags)
     assert (status, "--write-grid takes one --budget" in err) == (2, True)
+
+
+def test_of_another_swept_setting_the_best_value_is_written():
+    plan = lawful.plan(grid={"optimizer.weight_decay": [0.01, 0.1, 0.3]})
+    runs = runs_table([Standing(cell, "done") for cell in plan.cells])
+    penalty = 1 + 0.02 * (runs["config.optimizer.weight_decay"] != 0.3)
+    runs = runs.assign(loss=lawful.law(runs["params"], runs["tokens"]) * penalty)
+    recipe = learn_recipe(load_runs(runs), plan.cells)
+    assert recipe.run(recipe.model(1e9), 2e10)["optimizer"]["weight_decay"] == 0.3
+    assert ["averages over optimizer.weight_decay" in warning for warning in recipe.warnings] == [True]

@@ -3,6 +3,7 @@ import math
 
 import pytest
 
+from cs_scaling import InputError
 from cs_scaling.study.settings import RATE
 from cs_scaling.study.tuning import next_values
 from tests.study import lawful
@@ -100,3 +101,8 @@ def test_tuning_waits_while_a_run_has_failed(tmp_path, monkeypatch):
 )
 def test_a_tie_or_a_divergence_brackets_and_an_edge_does_not(losses, wanted):
     assert next_values({(rate,): loss for rate, loss in losses.items()}, 2, [RATE]) == [(rate,) for rate in wanted]
+
+
+def test_a_batch_is_not_tuned_at_a_fixed_number_of_steps():
+    with pytest.raises(InputError, match="Give the length as tokens"):
+        lawful.plan({"base": {"steps": 100}, "tune": {"axes": "batch_size", "max_flops": 1e20}})
