@@ -1,0 +1,24 @@
+"""The `sweep` command on the tiny run, in a process of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from tests import tiny
+
+
+@contextmanager
+def command(out, steps, execution, **environment):
+    grid = out.with_name(f"grid-{len(list(out.parent.iterdir()))}.yaml")
+    grid.write_text(json.dumps({"name": "tiny", "base": tiny.base({"steps": steps}), "execution": execution}))
+    arguments = [sys.executable, "-m", "cs_scaling.sweep", grid, "--out", out, "--json"]
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # if ignored here, it would be there too
+    with subprocess.Popen(arguments, env=os.environ | environment, stdout=subprocess.PIPE) as launcher:
+        signal.signal(signal.SIGINT, before)
+        try:
+            yield launcher
+        finally:
+            launcher.kill()
