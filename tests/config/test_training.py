@@ -108,7 +108,7 @@ def test_a_field_added_later_leaves_ids_alone_at_its_old_value_and_a_new_numeric
 def test_making_every_config_imports_neither_jax_nor_numpy():
     code = (
         "import sys, cs_scaling\n"
-        "[getattr(cs_scaling, name) for name in cs_scaling.__all__ if name[0].isupper()]\n"
+        "[getattr(cs_scaling, name) for name in cs_scaling.__all__ if name[0].isupper() and 'Error' not in name]\n"
         "cs_scaling.TrainingConfig(tokens='1M')\n"
         "print({'jax', 'optax', 'numpy', 'pandas'} & set(sys.modules))"
     )

@@ -1,0 +1,63 @@
+from .config.climate import ClimateConfig, ClimateDataConfig, ClimateFiles, CnnLstmConfig, SyntheticClimate
+from .config.data import (
+    DataConfig,
+    Mixture,
+    PythonSource,
+    TextFiles,
+    TokenFiles,
+    TrainedBPE,
+    ValidationSet,
+    WeightedSource,
+)
+from .config.design import DesignConfig, IsoFlopDesign, LadderDesign, Power, RecordedForecast, Rule, Tuning
+from .config.execution import Execution, Keep, Mesh, Slurm, Wandb
+from .config.models import LogitCap, ModelConfig, TransformerConfig
+from .config.optimizers import (
+    AdafactorConfig,
+    AdamWConfig,
+    AnvilConfig,
+    GroupedOptimizerConfig,
+    LionConfig,
+    MuonConfig,
+    Optimizer,
+    OptimizerConfig,
+    ParamGroup,
+    RMSpropConfig,
+    SGDConfig,
+    register_optimizer,
+)
+from .config.parameters import ParamInfo
+from .config.rollout import ArrayLengths, FileLengths, LengthsConfig, LognormalLengths, RolloutConfig, RolloutLimits
+from .config.schedules import (
+    InverseSqrt,
+    Schedule,
+    ScheduleConfig,
+    WarmupCosineDecay,
+    WarmupDecay,
+    WarmupStableDecay,
+    register_schedule,
+)
+from .config.stages import MomentumRamp, Stage, StagedSchedule
+from .config.training import Divergence, TrainerConfig, TrainingConfig
+from .errors import InputError
+from .laws import TooFewRunsError, audit, fit, forecast, load_law, load_runs
+from .laws.comparing import compare
+from .report import load_curves, write_report
+from .study import run_sweep
+from .study.export import export_run
+from .study.scaling_up import write_grid
+from .study.suggesting import suggest
+
+__all__ = [
+    "AdafactorConfig", "AdamWConfig", "AnvilConfig", "ArrayLengths", "ClimateConfig", "ClimateDataConfig",
+    "ClimateFiles", "CnnLstmConfig", "DataConfig", "DesignConfig", "Divergence", "Execution", "FileLengths",
+    "GroupedOptimizerConfig", "InputError", "InverseSqrt", "IsoFlopDesign", "Keep", "LadderDesign", "LengthsConfig",
+    "LionConfig", "LogitCap", "LognormalLengths", "Mesh", "Mixture", "ModelConfig", "MomentumRamp", "MuonConfig",
+    "Optimizer", "OptimizerConfig", "ParamGroup", "ParamInfo", "Power", "PythonSource", "RMSpropConfig",
+    "RecordedForecast", "RolloutConfig", "RolloutLimits", "Rule", "SGDConfig", "Schedule", "ScheduleConfig", "Slurm",
+    "Stage", "StagedSchedule", "SyntheticClimate", "TextFiles", "TokenFiles", "TooFewRunsError", "TrainedBPE",
+    "TrainerConfig", "TrainingConfig", "TransformerConfig", "Tuning", "ValidationSet", "Wandb", "WarmupCosineDecay",
+    "WarmupDecay", "WarmupStableDecay", "WeightedSource", "audit", "compare", "export_run", "fit", "forecast",
+    "load_curves", "load_law", "load_runs", "register_optimizer", "register_schedule", "run_sweep", "suggest",
+    "write_grid", "write_report",
+]  # fmt: skip
