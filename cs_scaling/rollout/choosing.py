@@ -28,16 +28,22 @@ def over_seeds(runs: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     return settings, [name for name in fields if settings[name].nunique(dropna=False) > 1]
 
 
+def circumstances(settings: pd.DataFrame, varied: list[str]) -> list[str]:
+    """The varied fields that are no choice. A train_time that follows from the batch is part of choosing the batch."""
+    follows = (settings.groupby("batch_size")["train_time"].nunique() == 1).all()
+    return [name for name in varied if name not in CHOICES and not (name == "train_time" and follows)]
+
+
 def best_settings(runs: pd.DataFrame, max_lag: float = float("inf"), wasted_frac: float = 1.0) -> pd.DataFrame:
     """For each number of lanes and each workload in a sweep, the fastest setting within the limits, if there is one.
 
     No seed's lag may pass `max_lag`, nor the mean waste `wasted_frac`. Of equally fast settings, the freshest wins.
     """
     settings, varied = over_seeds(runs)
-    given = [name for name in varied if name not in CHOICES]
+    given = circumstances(settings, varied)
     allowed = settings[(settings["max_lag"] <= max_lag) & (settings["wasted_frac"] <= wasted_frac)]
     order = ["throughput", "mean_lag", "wasted_frac", "max_staleness", "drop_stale"]
     ranked = allowed.sort_values(order, ascending=[name != "throughput" for name in order])
     best = ranked.drop_duplicates(given).sort_values(given) if given else ranked.head(1)
-    chosen = [name for name in CHOICES if name in varied or name in CHOICES[:3]]
+    chosen = [name for name in dict.fromkeys([*CHOICES[:3], *varied]) if name not in given]
     return best[[*given, *chosen, *_OVER_SEEDS, "seeds", "run_id"]].reset_index(drop=True)

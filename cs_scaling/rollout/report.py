@@ -6,7 +6,7 @@ import pandas as pd
 
 from cs_scaling.plots.rollout import plot_lengths, plot_metric, plot_timeline
 from cs_scaling.plots.section import Section
-from cs_scaling.rollout.choosing import CHOICES, best_settings, over_seeds
+from cs_scaling.rollout.choosing import CHOICES, best_settings, circumstances, over_seeds
 from cs_scaling.runner import Result
 
 MOST_LINES = 7
@@ -44,7 +44,7 @@ def _best(settings: pd.DataFrame, varied: list[str], best: pd.DataFrame, limits:
     title = "The best setting"
     if best.empty:
         return Section(title, [f"No setting keeps to {limits}. Add a lower max_staleness, or raise base.limits."])
-    top, given = best.loc[best["throughput"].idxmax()], [name for name in varied if name not in CHOICES]
+    top, given = best.loc[best["throughput"].idxmax()], circumstances(settings, varied)
     paragraphs = [
         f"With {limits}, the fastest setting is {_named(top, [name for name in best if name in (*given, *CHOICES)])}: "
         f"{top['throughput']:.3g} responses per unit of time. These are simulated figures, and means over seeds; "
@@ -80,7 +80,7 @@ def _timelines(settings: pd.DataFrame, varied: list[str], leader: pd.Series, res
 
 def _slice(settings: pd.DataFrame, varied: list[str], around: pd.Series, x: str) -> tuple[pd.DataFrame, str]:
     """Settings that make few enough lines against `x`, each with its line's name; and what was held to that end."""
-    first = [name for name in ("drop_stale", "max_staleness", "lengths.sigma") if name in varied]
+    first = [name for name in ("max_staleness", "drop_stale", "lengths.sigma") if name in varied]
     free = [name for name in dict.fromkeys([*first, *varied]) if name != x]
     held: list[str] = []
     while free and len(settings.drop_duplicates(free)) > MOST_LINES:

@@ -144,7 +144,7 @@ class TrainingRunner(Runner[C]):
         options = Options(self.setting.execution.attention, layout.scan, layout.remat)
         runs = [Run(j, c, o, self.task(c, options)) for j, c, o in zip(jobs, configs, outlines, strict=True)]
         key = _program_key(configs[0], outlines[0], layout)
-        self._programs[key] = self._programs.pop(key, None) or Program(runs[0], layout)
+        self._programs[key] = self._programs.pop(key) if key in self._programs else Program(runs[0], layout)
         if len(self._programs) > PROGRAMS_KEPT:
             del self._programs[next(iter(self._programs))]
         return self._programs[key], runs

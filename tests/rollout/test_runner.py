@@ -58,6 +58,12 @@ def test_the_report_shows_timelines_throughput_and_the_bias_of_dropping(tmp_path
     timeline.savefig(io.BytesIO())
 
 
+def test_batches_with_their_own_train_times_compete(tmp_path):
+    variants = [{"batch_size": 8, "train_time": 1.0}, {"batch_size": 16, "train_time": 4.0}]
+    best = best_settings(sweep(tmp_path, BY_HAND, variants=variants))
+    assert best[["batch_size", "train_time"]].to_numpy().tolist() == [[8, 1]]
+
+
 def test_the_report_says_when_no_setting_keeps_to_the_limits(tmp_path):
     runs = sweep(tmp_path, BY_HAND | {"limits": {"max_lag": 0}})
     assert "No setting keeps to" in sections(tmp_path, runs)["The best setting"].paragraphs[0]

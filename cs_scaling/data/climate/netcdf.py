@@ -168,7 +168,7 @@ def prepare_climate(
 
     collection, samples, windows = _Collection(files), {}, {}
     for split, names in splits.items():  # all are read first, so that a bad file leaves `out` as it was
-        experiments = []
+        experiments: list[Experiment] = []
         for name in names:
             if progress:
                 progress(f"Reading the {split} experiments", len(experiments) / len(names))

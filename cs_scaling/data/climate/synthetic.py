@@ -61,7 +61,7 @@ def future(level: float, generator: np.random.Generator) -> Emissions:
 
 def _warming(forcing: np.ndarray) -> np.ndarray:
     ages = np.arange(len(forcing))
-    memory = sum(size * -np.expm1(-1 / years) * np.exp(-ages / years) for years, size in _RESERVOIRS)
+    memory = np.sum([size * -np.expm1(-1 / years) * np.exp(-ages / years) for years, size in _RESERVOIRS], axis=0)
     return np.convolve(forcing, memory)[: len(forcing)]
 
 
