@@ -1,5 +1,6 @@
 """The sentences with which a report opens."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
@@ -30,7 +31,8 @@ def between(low: float, high: float) -> str:
 
 def opening(subject: Subject, fits: Fits, own: Sequence[str]) -> list[str]:
     """The answer: what the laws say, and what the task's `own` first section opens with."""
-    said = [*(answer(fits) if fits.recipes else ()), *own]
+    sentences = [sentence for paragraph in own for sentence in re.split(r"(?<=\.) (?=[A-Z])", paragraph)]
+    said = [*(answer(fits) if fits.recipes else ()), *sentences]
     if subject.expected and fits.recipes:  # such a sweep is one big run, and is rarely meant to give a law
         said = [verdict(subject.runs, subject.expected), *(said if any(a.plans for a in fits.recipes) else ())]
     return [progress(subject), *said] if under_way(subject) else [*said, progress(subject)]
