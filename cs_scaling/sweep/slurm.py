@@ -138,10 +138,10 @@ class Array:
     def _queue(self) -> tuple[list[str], list[str]]:
         """The elements in reserve, and those that run or wait for nodes."""
         ours = (f"--user={os.getuid()}", f"--name={self._name}")
-        lines = _ask("squeue", *ours, "--all", "--array", "--noheader", "--format=%i %r").splitlines()
-        reasons = {job: reason for job, _, reason in (line.strip().partition(" ") for line in lines)}
-        held = [job for job, reason in reasons.items() if reason == "JobHeldUser"]
-        return held, [job for job in reasons if job not in held]
+        lines = _ask("squeue", *ours, "--all", "--array", "--noheader", "--format=%i %T %r").splitlines()
+        states = {job: state for job, _, state in (line.strip().partition(" ") for line in lines)}
+        held = [job for job, state in states.items() if state == "PENDING JobHeldUser"]
+        return held, [job for job in states if job not in held]
 
     def _backlog(self) -> Backlog:
         needs = list(filter(None, map(self._needs.of, self._orders.cells)))

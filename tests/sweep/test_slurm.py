@@ -105,19 +105,22 @@ def test_each_size_is_one_array_and_no_job_waits_for_a_trunk(cluster):
 def test_a_sweep_survives_a_requeue_a_preemption_the_time_limit_and_a_cancel(cluster):
     grid = cluster.grid({"seed": [1, 2]}, on_slurm(1, options=["--exclusive"]), steps=20, gate=10)
     with cluster.launcher(grid) as launcher:
-        cluster.at_the_gate()
-        (job,) = queue("running")
-        ask("scontrol", "requeue", job)
+
+        def running_at(arrival):
+            """Which element comes next is Slurm's choice, if the launcher has released another meanwhile."""
+            cluster.at_the_gate(arrival)
+            (job,) = queue("running")
+            return job
+
+        ask("scontrol", "requeue", job := running_at(1))
         hurry(job)
-        cluster.at_the_gate(2)
+        job = running_at(2)
         ask("srun", "--partition=urgent", "--nodes=2", "--exclusive", "true")
         hurry(job)
-        cluster.at_the_gate(3)
+        job = running_at(3)
         ask("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # so that the notice is due
         hurry(job)
-        cluster.at_the_gate(4)
-        assert "Restarts=3" in ask("scontrol", "show", "job", job)
-        ask("scancel", job)
+        ask("scancel", job := running_at(4))
         cluster.at_the_gate(5)
         assert job not in queue("running,pending")
         cluster.touch("open")
