@@ -77,7 +77,7 @@ def _row(standing: Standing) -> dict[str, str]:
     return {
         "run": cell.facts.run_id,
         "variant": cell.variant,
-        "width×depth": "{hidden_size}×{num_hidden_layers}".format(**cell.config["model"]) if shaped else "",
+        "width/depth": "{hidden_size}/{num_hidden_layers}".format(**cell.config["model"]) if shaped else "",
         **{name: format_count(value) if (value := number(cell, name)) else "" for name in _COLUMNS},
         "seed": str(cell.config.get("seed", "")),
         "FLOPs": f"{cell.facts.flops:.3g}" if cell.facts.flops else "",

@@ -21,5 +21,5 @@ def plot_multipliers(multipliers: pd.DataFrame, baseline: str, ax: Axes | None =
         ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         ax.yaxis.set_minor_locator(NullLocator())
     ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}×"))
-    ax.legend(frameon=False)
+    ax.legend(frameon=False, ncols=4, loc="lower left", bbox_to_anchor=(0, 1))
     return cast(Figure, ax.get_figure(root=True))
