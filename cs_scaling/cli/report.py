@@ -32,7 +32,7 @@ def report(
     options: dict[str, Any] = {"by": by, "budget": None if budget is None else tables.amount("--budget", budget)}
     jobs: list[tuple[Any, Path]]
     if holds_sweeps(source):
-        options |= {"columns": tables.chosen_columns(column), "where": " and ".join(f"({w})" for w in where or ())}
+        options |= {"columns": tables.chosen_columns(column), "where": tables.condition(where)}
         store, plans = open_sweeps(source)
         jobs = [(source, out)] if out else [(store.root / p.name, store.root / p.name / REPORT) for p in plans]
     else:

@@ -49,6 +49,11 @@ def chosen_columns(column: Iterable[str] | None) -> dict[str, str]:
     return pairs("--column", column, 'loss="smooth loss"')
 
 
+def condition(where: Sequence[str] | None) -> str | None:
+    """Repeated --where options as one condition."""
+    return " and ".join(f"({part})" if len(where) > 1 else part for part in where) if where else None
+
+
 def number(flag: str, text: str) -> float:
     try:
         return float(parse_number(text))
@@ -68,8 +73,7 @@ def read_table(table: Path, column: Iterable[str] | None, where: Sequence[str] |
     from cs_scaling.laws import load_runs
     from cs_scaling.laws.tables.runs import origin
 
-    condition = " and ".join(f"({part})" if len(where) > 1 else part for part in where) if where else None
-    runs = load_runs(table, columns=chosen_columns(column), where=condition)
+    runs = load_runs(table, columns=chosen_columns(column), where=condition(where))
     used = (ours if ours == theirs else f"{ours} = {theirs}" for ours, theirs in origin(runs).columns.items())
     note(f"{origin(runs).source}: {len(runs)} rows. Columns used: {', '.join(used) or 'none recognised'}")
     return runs

@@ -70,6 +70,13 @@ class Spending:
     inference_tokens: float = 0.0
     max_tokens: float = math.inf
 
+    @classmethod
+    def checked(cls, count: FlopCount, inference_tokens: float, unique_tokens: float | None) -> "Spending":
+        """From the options that a user gave to `allocate`."""
+        inference = positive("inference_tokens", inference_tokens, "1e12") if inference_tokens else 0.0
+        unique = math.inf if unique_tokens is None else positive("unique_tokens", unique_tokens, "1e11")
+        return cls(count, inference, unique)
+
     def tokens(self, flops: float, params: np.ndarray) -> np.ndarray:
         return np.clip(flops / self.count.per_token(params) - self.inference_tokens / 3, 0, self.max_tokens)
 

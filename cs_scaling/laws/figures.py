@@ -18,7 +18,7 @@ def law_figure(law: Law, ax: Axes | None) -> Figure:
         flops = np.geomspace(runs["flops"].min() / 2, runs["flops"].max() * 10, 2)
         line = pd.DataFrame({"flops": flops, "params": law.predict(flops=flops, of="params")})
         return plot_curve(form.points(runs), line, "flops", "params", colour="", ax=ax)
-    if y == "loss" and set(form.inputs) - {"unique_tokens"} == {"params", "tokens"}:
+    if form.is_surface:
         spending, flops = Spending(FlopCount.of(runs)), np.geomspace(runs["flops"].min(), runs["flops"].max() * 10, 40)
 
         def surface(params: np.ndarray, tokens: np.ndarray) -> np.ndarray:

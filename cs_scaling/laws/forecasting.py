@@ -92,9 +92,7 @@ class Forecast:
     def allocate(self, flops: float, *, inference_tokens: float = 0, unique_tokens: float | None = None) -> Allocation:
         """The size and length with the lowest forecast loss for a budget; the options are those of `Law.allocate`."""
         flops = positive("The budget", flops, "1e21")
-        inference = positive("inference_tokens", inference_tokens, "1e12") if inference_tokens else 0.0
-        unique = math.inf if unique_tokens is None else positive("unique_tokens", unique_tokens, "1e11")
-        spending = Spending(self._count, inference, unique)
+        spending = Spending.checked(self._count, inference_tokens, unique_tokens)
         if _splits_budgets(self.ensemble):
             return spending.allocate(self.ensemble.loss, flops)
         best = self.runs.loc[self.runs["loss"].idxmin()]

@@ -98,16 +98,16 @@ class Law:
             raise InputError("Give a budget or a target, and not both: allocate(1e21) or allocate(loss=2.1).")
         flops = None if flops is None else positive("The budget", flops, "1e21")
         target = 0.0 if loss is None else positive("The target loss", loss, "2.1")
-        inference = positive("inference_tokens", inference_tokens, "1e12") if inference_tokens else 0.0
-        unique = math.inf if unique_tokens is None else positive("unique_tokens", unique_tokens, "1e11")
         if isinstance(self.form, Frontier):
-            if inference or unique_tokens:
+            if inference_tokens or unique_tokens is not None:
                 raise InputError(f"The {self.name} law knows only the optimum. For other loads, use --law chinchilla.")
             return self._on_frontier(flops or budget_for(lambda budget: self.predict(flops=budget), target))
-        if self.form.output != "loss" or set(self.form.inputs) - {"unique_tokens"} != {"params", "tokens"}:
+        if not self.form.is_surface:
             raise InputError(f"The {self.name} law gives no loss for a size and a length. Use --law chinchilla.")
-        repeats = "unique_tokens" in self.form.inputs
-        spending = Spending(FlopCount.of(self.runs), inference, math.inf if repeats else unique)
+        spending = Spending.checked(FlopCount.of(self.runs), inference_tokens, unique_tokens)
+        unique = spending.max_tokens
+        if "unique_tokens" in self.form.inputs:  # such a law may repeat them
+            spending = replace(spending, max_tokens=math.inf)
 
         def surface(c: Arrays) -> Surface:
             return lambda n, d: self.form.evaluate(c, {"params": n, "tokens": d, "unique_tokens": unique})

@@ -10,6 +10,8 @@ from cs_scaling.laws.tables.numbers import to_numbers
 from cs_scaling.laws.tables.runs import origin, require
 
 RATE_TOLERANCE = 0.02
+RECIPE_COLUMNS = ("group", "data", "dataset", "optimizer", "study")
+"""The columns by which an outside table tells its recipes apart."""
 _FINISHED = {"done", "finished", "complete", "completed", "success", "succeeded", "successful", "ok"}
 
 
@@ -186,10 +188,10 @@ def flops_mismatch(rows: pd.DataFrame) -> str | None:
     far = ~ratio.between(1 / 1.5, 1.5)
     if not far.any() or {"run_id", "trunk_id"} <= set(rows.columns):
         return None
+    times = " to ".join(dict.fromkeys(f"{end:.3g}" for end in (ratio[far].min(), ratio[far].max())))
     return (
-        f"flops is {ratio[far].min():.3g} to {ratio[far].max():.3g} times 6·params·tokens in "
-        f"{list_rows(rows.index[far] + 1)}. Allocations follow the table's count; if that is not what you mean, check "
-        "the units and the columns used."
+        f"flops is {times} times 6·params·tokens in {list_rows(rows.index[far] + 1)}. Allocations follow the table's "
+        "count; if that is not what you mean, check the units and the columns used."
     )
 
 
@@ -199,7 +201,7 @@ def mixed_recipes(rows: pd.DataFrame) -> str | None:
         return None
     cell = cells(rows)
     for name in rows.columns:
-        is_label = name.startswith("config.") or name.casefold() in ("group", "data", "dataset", "optimizer", "study")
+        is_label = name.startswith("config.") or name.casefold() in RECIPE_COLUMNS
         if is_label and rows[name].dtype.kind in "Ob" and (rows[name].groupby(cell).nunique() > 1).any():
             return (
                 f"Runs of the same size and length differ in {name}, and one law is fitted to them all. "

@@ -6,11 +6,10 @@ import numpy as np
 import pandas as pd
 
 from cs_scaling.errors import InputError
-from cs_scaling.laws.screening import combine, levels, settings
+from cs_scaling.laws.screening import RECIPE_COLUMNS, combine, levels, settings
 from cs_scaling.laws.tables.runs import column_name, split_runs
 
 MAX_RECIPES = 8
-_LABELS = ("group", "data", "dataset", "optimizer", "study")
 _NOT_A_RECIPE = re.compile(
     r"config\.(seed|tokens|steps|batch_size|batch_tokens|eval_tokens|.*peak_value|.*unique_tokens"
     r"|model\.(hidden_size|num_hidden_layers|intermediate_size|long_window_layers))"
@@ -45,7 +44,7 @@ def _differences(runs: pd.DataFrame) -> tuple[list[str], np.ndarray]:
     candidates = [
         name
         for name in runs.columns
-        if (name.startswith("config.") and not _NOT_A_RECIPE.fullmatch(name)) or name.casefold() in _LABELS
+        if (name.startswith("config.") and not _NOT_A_RECIPE.fullmatch(name)) or name.casefold() in RECIPE_COLUMNS
     ]
     is_label = {name: runs[name].dtype.kind in "Ob" for name in candidates}
     # A switch such as QK norm adds a few parameters, so a label may differ between runs of nearly one size.
@@ -66,7 +65,7 @@ def _differences(runs: pd.DataFrame) -> tuple[list[str], np.ndarray]:
 def _name(row: pd.Series, columns: list[str]) -> str:
     def part(column: str) -> str:
         value = "none" if pd.isna(row[column]) else row[column]
-        if column.endswith(".kind") or column.casefold() in _LABELS:
+        if column.endswith(".kind") or column.casefold() in RECIPE_COLUMNS:
             return str(value)
         short = column.rpartition(".")[2]
         unique = sum(other.endswith(f".{short}") for other in columns) == 1

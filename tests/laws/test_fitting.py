@@ -112,7 +112,7 @@ def test_a_rate_is_judged_by_the_mean_of_its_seeds_and_not_the_luckiest():
 
 def test_flops_far_from_six_n_d_are_a_warning_unless_they_are_a_sweeps_own():
     runs = ladder().eval("flops = 12 * params * tokens")
-    assert said(fit(runs, resamples=0), "2 to 2 times 6·params·tokens")
+    assert said(fit(runs, resamples=0), "flops is 2 times 6·params·tokens")
     assert not fit(runs.assign(run_id=range(25), trunk_id=range(25)), resamples=0).warnings
 
 

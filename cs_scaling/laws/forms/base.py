@@ -52,6 +52,11 @@ class Form(ABC):
     def output(self) -> str:
         return "loss"
 
+    @property
+    def is_surface(self) -> bool:
+        """Whether it gives the loss of any size and length, so that a budget can be split between them."""
+        return self.output == "loss" and set(self.inputs) - {"unique_tokens"} == {"params", "tokens"}
+
     def bind(self, runs: pd.DataFrame) -> "Form":
         """This form, with the options that depend on the table settled."""
         return self

@@ -46,11 +46,7 @@ def load_runs(table: Table, *, columns: Mapping[str, str] | None = None, where: 
     chosen = dict(columns or {})
     cells, before = _cells(table, chosen)
     runs = _interpreted(cells, before, chosen)
-    if where:
-        runs = runs[matching_rows(where, lambda name: runs[column_name(runs, name)])]
-        if runs.empty:
-            raise InputError(f'{before.source}: no row meets --where "{where}". Check the spelling of its values.')
-    return runs
+    return _where(runs, where) if where else runs
 
 
 def load_sizes(table: Table, columns: Mapping[str, str]) -> pd.DataFrame:
@@ -59,6 +55,23 @@ def load_sizes(table: Table, columns: Mapping[str, str]) -> pd.DataFrame:
     losses = [name for name in cells.columns if (match := recognise(name)) and match.ours == "loss"]
     chosen = {ours: name for ours, name in columns.items() if ours in DERIVED and find_column(name, cells.columns)}
     return _interpreted(cells.rename(columns={name: f"{name} (unused)" for name in losses}), before, chosen)
+
+
+def _where(runs: pd.DataFrame, condition: str) -> pd.DataFrame:
+    named: dict[str, pd.Series] = {}
+    kept = runs[matching_rows(condition, lambda name: named.setdefault(name, runs[column_name(runs, name)]))]
+    if kept.empty:
+        found = "; ".join(f"{name} has {_some_values(column)}" for name, column in named.items())
+        raise InputError(f'{origin(runs).source}: no row meets --where "{condition}". Check its values: {found}.')
+    return kept
+
+
+def _some_values(column: pd.Series, limit: int = 8) -> str:
+    if column.dtype.kind in "iuf" and column.nunique() > limit:
+        return f"{column.min():.4g} to {column.max():.4g}"
+    labels = column.dropna().astype(object).map(_label).unique()
+    more = f" and {len(labels) - limit:,} more" if len(labels) > limit else ""
+    return ", ".join(repr(label[:60]) for label in labels[:limit]) + more or "none"
 
 
 def _interpreted(cells: pd.DataFrame, before: Origin, chosen: Mapping[str, str]) -> pd.DataFrame:

@@ -37,7 +37,7 @@ def test_a_condition_keeps_the_rows_that_meet_it(condition, kept):
         ("(data == c4", "left open"),
         ("params >", "ends too early"),
         ("params > big", "not a number"),
-        ("data == c5", "no row meets"),
+        ("data == c5", "no row meets .* data has 'c4', 'the pile'"),
         ("len(data) == 2", "a comparison must follow 'len'"),
         ("(" * 5000, "too many brackets"),
     ],
