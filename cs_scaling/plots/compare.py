@@ -5,8 +5,9 @@ from typing import cast
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter
 
+from cs_scaling.plots.scales import round_ticks
 from cs_scaling.plots.style import axes, plain
 
 
@@ -17,9 +18,8 @@ def plot_multipliers(multipliers: pd.DataFrame, baseline: str, ax: Axes | None =
     for recipe, rows in multipliers.groupby("recipe", sort=False):
         (line,) = ax.plot(rows["flops"], rows["multiplier"], marker="o", label=plain(recipe))
         ax.fill_between(rows["flops"], rows["low"], rows["high"], color=line.get_color(), alpha=0.15, linewidth=0)
-    if ax.get_ylim()[1] < 10 * ax.get_ylim()[0]:
-        ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        ax.yaxis.set_minor_locator(NullLocator())
+    round_ticks(ax.xaxis, "flops")
+    round_ticks(ax.yaxis, "multiplier")
     ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}×"))
     ax.legend(frameon=False, ncols=4, loc="lower left", bbox_to_anchor=(0, 1))
     return cast(Figure, ax.get_figure(root=True))

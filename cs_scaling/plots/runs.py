@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from numpy.lib.stride_tricks import sliding_window_view
 
 from cs_scaling.errors import InputError
-from cs_scaling.plots.scales import LABELS, finished, round_ticks, shade_by
+from cs_scaling.plots.scales import finished, label, round_ticks, shade_by
 from cs_scaling.plots.style import PALETTE, axes, plain
 
 _WORST_SHOWN = 0.3
@@ -31,7 +31,7 @@ def plot_loss_curves(
     usable = curves[np.isfinite(curves["loss"]) & (curves["loss"] > 0) & (curves[x] > 0)].sort_values(x)
     if usable.empty:
         raise InputError(f"There is no curve to draw: no row has a positive loss and {x}.")
-    ax = axes(ax, plain(LABELS.get(x, x)), plain(ylabel), logx=True, logy=True)
+    ax = axes(ax, label(x), plain(ylabel), logx=True, logy=True)
     points, positions = usable[[x, "loss"]].to_numpy(dtype=float), list(usable.groupby("run_id").indices.values())
     ends = usable.iloc[[rows[-1] for rows in positions]]
     broken = (usable["status"] == "diverged").to_numpy() if "status" in usable else np.zeros(len(usable), bool)
@@ -87,7 +87,7 @@ def plot_sensitivity(runs: pd.DataFrame, x: str = "lr", ax: Axes | None = None) 
         raise InputError(f"There is nothing to draw: no size and length was trained with two values of {x}.")
     losses = losses.assign(excess=losses["loss"] / losses.groupby(cell)["loss"].transform("min") - 1)
 
-    ax = axes(ax, plain(LABELS.get(x, x)), "Loss above the best", logx=True)
+    ax = axes(ax, label(x), "Loss above the best", logx=True)
     shaded = "params" if losses["params"].nunique() > 1 else "tokens"
     shades = shade_by(ax, losses[shaded], shaded).to_rgba(losses[shaded].to_numpy())
     points, positions = losses[[x, "excess"]].to_numpy(), losses.groupby(cell).indices

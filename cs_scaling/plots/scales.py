@@ -9,20 +9,25 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
-from matplotlib.colorbar import Colorbar
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, MaxNLocator, NullLocator
 
+from cs_scaling.plots.style import plain
 from cs_scaling.units import format_count
 
 SHADES = ListedColormap(colormaps["viridis"](np.linspace(0, 0.88, 64)))
 """Viridis without its yellow end, which is hard to see on white."""
 LABELS = {
     "flops": "Training FLOPs", "params": "Parameters", "tokens": "Tokens", "step": "Step", "lr": "Learning rate",
-    "batch_tokens": "Batch size, in tokens", "batch_size": "Batch size",
+    "batch_tokens": "Batch size, in tokens", "batch_size": "Batch size", "loss": "Loss",
 }  # fmt: skip
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+def label(column: str) -> str:
+    """What an axis calls a column: our words for it, or else the user's name."""
+    return plain(LABELS.get(column, column))
 
 
 def power_of_ten(value: float) -> str:
@@ -36,12 +41,12 @@ class _RoundTicks(Locator):
     """A handful of round values on a logarithmic axis, however narrow or wide it is."""
 
     def __init__(self, most: int, fine: bool) -> None:
-        self.most = most
+        self.most, self.evenly_below = most, 3 if fine else 5
         self.choices: list[tuple[float, ...]] = [*([(1, 1.5, 2, 3, 5, 7)] if fine else []), (1, 2, 5), (1, 3), (1,)]
 
     def __call__(self) -> list[float]:
         low, high = sorted(cast(Axis, self.axis).get_view_interval())
-        if high < 5 * low:
+        if high < self.evenly_below * low:
             return [tick for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high) if low <= tick <= high]
         decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
         for steps in self.choices:
@@ -66,18 +71,13 @@ def shade_by(ax: Axes, values: pd.Series, quantity: str) -> ScalarMappable:
     if len(distinct) < 2:
         return ScalarMappable(LogNorm(distinct[0] / 2, distinct[0] * 4), SHADES)
     shades = ScalarMappable(LogNorm(distinct[0], distinct[-1]), SHADES)
-    mark_bar(ax.figure.colorbar(shades, ax=ax, label=LABELS[quantity], pad=0.02), distinct, quantity)
-    return shades
-
-
-def mark_bar(bar: Colorbar, values: np.ndarray, quantity: str) -> None:
-    """Mark each of a few values on a logarithmic colour bar, or else round ones."""
-    distinct = np.unique(values)
+    bar = ax.figure.colorbar(shades, ax=ax, label=label(quantity), pad=0.02)
     round_ticks(bar.ax.yaxis, quantity)
-    if len(distinct) <= 9 and np.diff(bar.norm(distinct)).min() > 0.06:
+    if len(distinct) <= 9 and np.diff(shades.norm(distinct)).min() > 0.06:  # few values, so each gets a mark
         bar.ax.yaxis.set_major_locator(FixedLocator(distinct.tolist()))
     bar.ax.spines[:].set_visible(False)
     bar.ax.set_box_aspect(30)
+    return shades
 
 
 def finished(ax: Axes, legend_at: Literal["best", "upper left", "upper right", "lower left"] = "best") -> Figure:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -9,10 +10,11 @@ import pandas as pd
 
 from cs_scaling.errors import InputError
 from cs_scaling.laws import Allocation, Audit, Forecast, Law, TooFewRunsError, audit, fit, forecast
-from cs_scaling.laws.allocation import positive
+from cs_scaling.laws.allocation import FlopCount, positive
 from cs_scaling.laws.comparing import Comparison, compare
 from cs_scaling.laws.screening import Exclusion, count_levels, finished_runs, loss_runs
 from cs_scaling.laws.tables.runs import origin
+from cs_scaling.report.isoflop import IsoFlops, isoflop_curves
 from cs_scaling.report.recipes import split_recipes
 from cs_scaling.report.subject import Subject
 
@@ -65,6 +67,10 @@ class Analysis:
     too_few: str | None = None
     plans: Plans | None = None
     audit: Audit | None = None
+
+    @cached_property
+    def isoflops(self) -> IsoFlops | None:
+        return isoflop_curves(self.best)
 
     def label(self, text: str) -> str:
         return f"{self.name}: {text}" if self.name else text
@@ -136,19 +142,16 @@ def _plans(runs: pd.DataFrame, budget: float) -> Plans | None:
         return None
     flops = result.runs["flops"]
     budgets = np.geomspace(min(flops.min(), budget), 1.5 * max(flops.max(), budget), 16)
-    frontier = best_runs(result, budgets.tolist())
-    # Below the smallest model the fits disagree wildly, and a range that nobody asked for would dwarf the figure.
-    too_small = (frontier["params"] < result.runs["params"].min()) & (frontier["flops"] < min(budget, flops.max()))
-    frontier.loc[too_small, ["low", "high"]] = np.nan
-    return Plans(result, result.allocate(budget), frontier)
+    return Plans(result, result.allocate(budget), best_runs(result, budgets.tolist()))
 
 
 def best_runs(result: Forecast, budgets: Sequence[float]) -> pd.DataFrame:
+    """`Forecast.frontier`, with the ends of the sizes and lengths that are nearly as good."""
     best = [result.allocate(budget) for budget in budgets]
     table = result.predict([a.params for a in best], [a.tokens for a in best], budgets)
     if any(a.nearly_as_good is None for a in best):
         return table
     low, high = np.array([a.nearly_as_good for a in best]).T
-    cost = [result.predict(size, 1.0)["flops"] for size in (low, high)]
-    tokens = {"tokens_low": table["flops"] / cost[1], "tokens_high": table["flops"] / cost[0]}
+    per_token = FlopCount.of(result.runs).per_token
+    tokens = {"tokens_low": table["flops"] / per_token(high), "tokens_high": table["flops"] / per_token(low)}
     return table.assign(params_low=low, params_high=high, **tokens)

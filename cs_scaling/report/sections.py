@@ -5,19 +5,16 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from cs_scaling.laws import Law
 from cs_scaling.laws.screening import RATE_TOLERANCE, batch_column, cells, finished_runs, levels
 from cs_scaling.plots.budgets import mark_extrapolation, plot_allocation, plot_expectation, plot_frontiers, plot_isoflop
-from cs_scaling.plots.laws import plot_backtest, plot_frontier, plot_residuals
+from cs_scaling.plots.laws import plot_backtest, plot_frontier, plot_residuals, without_wild_ranges
 from cs_scaling.plots.runs import plot_loss_curves, plot_sensitivity
-from cs_scaling.plots.scales import SHADES, mark_bar, round_ticks
 from cs_scaling.plots.section import Section
 from cs_scaling.report.analysis import Fits, best_runs
-from cs_scaling.report.isoflop import isoflop_curves
 from cs_scaling.report.subject import Subject
-from cs_scaling.report.words import between, format_flops, format_loss, judged_runs
+from cs_scaling.report.words import between, format_flops, format_loss, format_number, judged_runs
 from cs_scaling.units import format_count
 
 
@@ -34,13 +31,13 @@ def recipes(subject: Subject, fits: Fits) -> Section | None:
     if len(planned) > 1:
         # With the baseline last, every other recipe has one colour in both figures.
         names = sorted(planned, key=lambda name: fits.comparison is not None and name == fits.comparison.baseline)
-        figure = plot_frontiers({name: planned[name].frontier for name in names})
+        frontiers = {name: without_wild_ranges(planned[name].frontier, planned[name].forecast.runs) for name in names}
+        figure = plot_frontiers(frontiers)
         mark_extrapolation(figure.axes[0], max(plans.forecast.runs["flops"].max() for plans in planned.values()))
         figures.append((figure, "Each recipe's best loss for a budget, with its 90% range."))
     if fits.comparison:
-        figure = fits.comparison.plot()
-        round_ticks(figure.axes[0].xaxis, "flops")
-        figures.append((figure, f"Compute multipliers against {fits.comparison.baseline}, with 90% intervals."))
+        caption = f"Compute multipliers against {fits.comparison.baseline}, with 90% intervals."
+        figures.append((fits.comparison.plot(), caption))
     text = (
         "These runs follow several recipes, so each is fitted alone. A multiplier of 2 means that a recipe reaches the "
         "baseline's loss on half the FLOPs; `cs-scaling compare` takes any other baseline."
@@ -70,7 +67,7 @@ def loss_curves(subject: Subject, fits: Fits) -> Section | None:
 def isoflops(subject: Subject, fits: Fits) -> Section | None:
     figures = []
     for analysis in fits.recipes:
-        if curves := isoflop_curves(analysis.best):
+        if curves := analysis.isoflops:
             how = "Interpolated between each size's finished runs." if curves.interpolated else "Each dot is a run."
             figures.append((plot_isoflop(curves.points, curves.minima), analysis.label(how)))
     text = (
@@ -84,7 +81,7 @@ def frontier(subject: Subject, fits: Fits) -> Section | None:
     figures = []
     for analysis in fits.recipes:
         if plans := analysis.plans:
-            figure = _restyled(plot_frontier(analysis.best, plans.frontier, plans.forecast.predictions))
+            figure = plot_frontier(analysis.best, plans.frontier, plans.forecast.predictions)
             mark_extrapolation(figure.axes[0], analysis.best["flops"].max())
             figures.append((figure, analysis.label(f"The forecast is {plans.forecast.method}.")))
     text = (
@@ -99,7 +96,7 @@ def allocation(subject: Subject, fits: Fits) -> Section | None:
     for analysis in fits.recipes:
         if not (plans := analysis.plans) or plans.target.nearly_as_good is None:
             continue
-        curves, largest = isoflop_curves(analysis.best), analysis.best["flops"].max()
+        curves, largest = analysis.isoflops, analysis.best["flops"].max()
         figure = plot_allocation(plans.frontier, curves.minima if curves else None, largest=largest)
         dots = " Dots are the IsoFLOP minima." if curves and len(curves.minima) else ""
         figures.append((figure, analysis.label(f"The bands hold every choice within 0.5% of the best loss.{dots}")))
@@ -130,13 +127,13 @@ def law(subject: Subject, fits: Fits) -> Section | None:
             continue
         paragraphs.append(analysis.label(_equation(fitted)))
         if len(fits.recipes) == 1:
-            figures.append((_restyled(fitted.plot()), "The runs, and this law's best loss for each budget."))
-        figure = _restyled(plot_residuals(fitted.residuals))
+            figures.append((fitted.plot(), "The runs, and this law's best loss for each budget."))
+        figure = plot_residuals(fitted.residuals)
         figures.append((figure, analysis.label("Residuals. A slope or a bend means that the law will drift.")))
         names = list(fitted.coefficients)
-        rows.append((analysis.name, {"": "Value"} | {name: _number(fitted.coefficients[name]) for name in names}))
+        rows.append((analysis.name, {"": "Value"} | {name: format_number(fitted.coefficients[name]) for name in names}))
         if fitted.intervals:
-            ends = {name: " to ".join(map(_number, fitted.intervals[name])) for name in names}
+            ends = {name: " to ".join(map(format_number, fitted.intervals[name])) for name in names}
             rows.append((analysis.name, {"": "90% interval"} | ends))
     if figures:
         paragraphs.append(
@@ -146,12 +143,8 @@ def law(subject: Subject, fits: Fits) -> Section | None:
     return Section("The Chinchilla law", paragraphs, figures, _table(rows)) if paragraphs else None
 
 
-def _number(value: float) -> str:
-    return f"{value:.4g}".replace("e+0", "e").replace("e+", "e")
-
-
 def _equation(fitted: Law) -> str:
-    c = {name: _number(value) for name, value in fitted.coefficients.items()}
+    c = {name: format_number(value) for name, value in fitted.coefficients.items()}
     return (
         f"`L = {c['E']} + {c['A']} / N^{c['alpha']} + {c['B']} / D^{c['beta']}` fits "
         f"{fitted.n_runs:,} runs with a mean error of {fitted.mean_error:.2%}, where N is parameters and D is tokens."
@@ -206,16 +199,3 @@ SECTIONS = (expectation, recipes, loss_curves, isoflops, frontier, allocation, l
 def _table(rows: Iterable[tuple[str, Mapping[str, object]]]) -> pd.DataFrame | None:
     table = pd.DataFrame([({"Recipe": name} if name else {}) | dict(row) for name, row in rows])
     return table if len(table) else None
-
-
-def _restyled(figure: Figure) -> Figure:
-    """A law's figure with the ticks and the colours of its neighbours on the page."""
-    ax = figure.axes[0]
-    round_ticks(ax.xaxis, "flops")
-    if ax.get_yscale() == "log":
-        round_ticks(ax.yaxis, "loss")
-    for dots in ax.collections:
-        if dots.colorbar:
-            dots.set_cmap(SHADES)
-            mark_bar(dots.colorbar, np.asarray(dots.get_array()), "params")
-    return figure

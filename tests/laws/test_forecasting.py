@@ -139,3 +139,11 @@ def test_figures_show_the_numbers(exact):
     residuals = fit(ladder(noise=0.01), resamples=0).residuals
     drawn = plot_residuals(residuals).axes[0].collections[0].get_offsets()
     np.testing.assert_array_equal(drawn, residuals[["flops", "error"]])
+
+
+def test_the_band_starts_where_the_best_size_is_one_that_was_trained():
+    result = forecast(ladder(noise=0.01, smallest=(2e8, 5e7)))
+    assert result.allocate(result.runs["flops"].min()).params < 2e8
+    band = result.plot().axes[0].collections[1].get_paths()[0].vertices
+    assert result.allocate(band[:, 0].min()).params >= 2e8
+    assert band[:, 0].max() > result.runs["flops"].max()

@@ -19,6 +19,11 @@ def test_isoflop_has_a_line_for_each_budget_on_the_axes_that_it_is_given():
     assert lines == runs["loss"].to_numpy().reshape(4, 5).tolist()
 
 
+def test_a_loss_that_falls_fourfold_has_marks_at_both_ends():
+    ax = plots.plot_frontiers({"": pd.DataFrame({"flops": FLOPS, "loss": [2.2, 1.4, 0.9, 0.55]})}).axes[0]
+    assert ax.get_yticks() == pytest.approx([0.7, 1, 1.5, 2])
+
+
 def test_the_allocation_states_its_exponents():
     best = pd.DataFrame({"flops": FLOPS, "params": best_size(FLOPS), "tokens": FLOPS / 6 / best_size(FLOPS)})
     labels = plots.plot_allocation(best, largest=1e20).axes[0].get_legend_handles_labels()[1]
