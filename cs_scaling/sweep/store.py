@@ -8,7 +8,7 @@ store/<run id>/attempts/<n>/      a claim, its progress, and its snapshots/<step
 trunks/<trunk id>/forks/<step>/   snapshots that runs branch from; a trunk has attempts and a result too
 data/  compiled/                  prepared data, and JAX's compilation cache
 slurm-jobs/<job name>/            orders, scripts and logs of Slurm jobs
-<sweep's name>/                   plan.json, results.csv, report.html, logs/, tensorboard/, wandb/
+<sweep's name>/                   plan.json, results.csv, report.html, report.json, logs/, tensorboard/, wandb/
 """
 
 import json
