@@ -181,6 +181,10 @@ class Runner(ABC, Generic[C]):
         """The task's own part of the report, from the runs table and the results so far, by run id."""
         return []
 
+    def is_sound(self) -> bool:
+        """Asked after a job has failed: whether this process could run another, or must be replaced."""
+        return True
+
     def join(self, rendezvous: Rendezvous) -> Team:
         """Meet the other processes of a worker that has several."""
         raise ValueError("This task runs in one process; remove execution.processes and execution.distributed.")

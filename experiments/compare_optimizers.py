@@ -27,7 +27,7 @@ def main(out="runs"):
         chosen = {WIDTH: width, RATE: best["lr"], SECOND[name]: second}
         variants.append({"name": name, "optimizer": optimizer, "grid": chosen | {"seed": [1, 2, 3]}})
 
-    # New seeds, since the best of eight on one seed is flattered by its luck.
+    # New seeds, since the best of many on one seed is flattered by its luck.
     again = run_sweep(GRID, out, set={"name": "optimizers_tuned", "variants": variants}, share=False)
     scores = again.groupby(["variant", f"config.{WIDTH}"]).agg(
         params=("params", "first"), loss=("loss", "mean"), deviation=("loss", "std")

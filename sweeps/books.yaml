@@ -4,9 +4,9 @@ base:
   data: {kind: text, path: books, tokenizer: {kind: bpe, vocab_size: 4096}}
   optimizer:
     eps_root: 0
-    lr_scheduler: {kind: warmup_stable_decay, peak_value: 8e-3, warmup_steps: 50}
+    lr_scheduler: {kind: warmup_stable_decay, peak_value: 6e-3, warmup_steps: 50}
   seq_len: 64
   batch_size: 16
 grid:
   model.hidden_size: [16, 32, 48, 64]
-  tokens: [256k, 512k, 1024k, 2048k]
+  tokens: [256k, 512k, 1024k]

@@ -1,4 +1,4 @@
-# AdamW, Muon and ANVIL at three sizes, each with eight settings. About 20 minutes on one core.
+# AdamW, Muon and ANVIL at three sizes, each over rates that bracket its best, and one more setting.
 base:
   model: {num_hidden_layers: 2, head_dim: 16}
   seq_len: 64
@@ -10,7 +10,7 @@ grid:
 variants:
   - name: adamw
     optimizer: {kind: adamw, eps_root: 0}
-    grid: {optimizer.lr_scheduler.peak_value: [2e-3, 4e-3, 8e-3, 1.6e-2], optimizer.beta2: [0.95, 0.99]}
+    grid: {optimizer.lr_scheduler.peak_value: [5e-4, 1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2], optimizer.beta2: [0.95, 0.99]}
   - name: muon
     optimizer: {kind: muon}
     grid: {optimizer.lr_scheduler.peak_value: [4e-3, 8e-3, 1.6e-2, 3.2e-2], optimizer.adam_peak_value: [8e-3, 2.4e-2]}

@@ -10,9 +10,9 @@ base:
   batch_size: 16
 grid:
   tokens: [256k, 512k, 1024k, 2048k, 4096k]
-variants:  # the rate is 1.2e-2 · (32 / width)^0.7
-  - {name: width 16, model.hidden_size: 16, optimizer.lr_scheduler.peak_value: 1.95e-2}
-  - {name: width 24, model.hidden_size: 24, optimizer.lr_scheduler.peak_value: 1.47e-2}
-  - {name: width 32, model.hidden_size: 32, optimizer.lr_scheduler.peak_value: 1.2e-2}
-  - {name: width 48, model.hidden_size: 48, optimizer.lr_scheduler.peak_value: 9.0e-3}
-  - {name: width 64, model.hidden_size: 64, optimizer.lr_scheduler.peak_value: 7.4e-3}
+variants:  # the rate is 1e-2 · (32 / width)^1.3
+  - {name: width 16, model.hidden_size: 16, optimizer.lr_scheduler.peak_value: 2.5e-2}
+  - {name: width 24, model.hidden_size: 24, optimizer.lr_scheduler.peak_value: 1.45e-2}
+  - {name: width 32, model.hidden_size: 32, optimizer.lr_scheduler.peak_value: 1e-2}
+  - {name: width 48, model.hidden_size: 48, optimizer.lr_scheduler.peak_value: 5.9e-3}
+  - {name: width 64, model.hidden_size: 64, optimizer.lr_scheduler.peak_value: 4.1e-3}

@@ -1,6 +1,7 @@
 """The commands. Each verb is a function of its name in a module of its name, and imports what it needs when run."""
 
-import importlib.util
+import importlib
+import io
 import sys
 
 import typer
@@ -23,13 +24,14 @@ def make_app() -> typer.Typer:
     )
     app.callback()(lambda: None)
     for verb in VERBS:
-        if importlib.util.find_spec(f"{__name__}.{verb}"):
-            app.command(verb)(getattr(importlib.import_module(f"{__name__}.{verb}"), verb))
+        app.command(verb)(getattr(importlib.import_module(f"{__name__}.{verb}"), verb))
     return app
 
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: 0 when done, 1 when a run or a write failed, 2 for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no × or ±
     try:
         make_app()(arguments, prog_name="cs-scaling")
     except (InputError, OSError) as error:

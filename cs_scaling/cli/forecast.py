@@ -37,7 +37,7 @@ def forecast(
     Without --at or --budget, predicts the best run at ten times the largest one's compute.
     """
     from cs_scaling import laws
-    from cs_scaling.laws.targets import load_targets, targets_of_group
+    from cs_scaling.laws.targets import check_groups, load_targets, targets_of_group
 
     budgets = [tables.amount("--budget", text) for text in budget or ()]
     if write_grid and (len(budgets) != 1 or by):
@@ -46,6 +46,8 @@ def forecast(
         raise InputError("--recipe is for --write-grid; add that, or remove it.")
     runs = tables.read_table(table, column, where)
     targets = None if at is None else load_targets(at, tables.chosen_columns(column))
+    if targets is not None and by:
+        check_groups(targets, runs, by)
 
     def analyse(rows: "pd.DataFrame", label: str | None) -> tables.Result:
         wanted = targets_of_group(targets, by, label) if targets is not None and by else targets

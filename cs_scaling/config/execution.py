@@ -166,6 +166,8 @@ class Execution(Config):
             raise ValueError(f"{self.devices} devices do not divide among {self.processes} processes")
         if self.distributed and (self.devices is None or self.processes > 1):
             raise ValueError("with distributed, give devices_per_run or mesh for all hosts together, and no processes")
+        if self.distributed and not (self.device or self.platform):
+            raise ValueError("with distributed, name the hosts' device or platform, which cannot be seen from one host")
         if self.workers == 0 and (self.distributed or self.processes > 1):
             raise ValueError("workers: 0 runs in this one process; remove it to use several")
         if self.executor == "slurm" and (self.distributed or self.workers == 0):

@@ -129,6 +129,7 @@ class TransformerConfig(Config):
             "num_key_value_heads": self.key_value_heads,
             "intermediate_size": self.mlp_size,
             "long_window_layers": self.long_layers,
+            "attention_scale": None if self.attention_scale == self.head_dim**-0.5 else self.attention_scale,
         }
         if self.parameterization != "completep":
             meaning["base_num_hidden_layers"] = None

@@ -105,5 +105,9 @@ class TrainingConfig(TrainerConfig):
         return self.steps or -(-(self.tokens or 0) // self.step_tokens)
 
     @property
+    def predicts_prefixes(self) -> bool:
+        return self.stages is not None and any(any(stage.prefix_weights) for stage in self.stages.stages)
+
+    @property
     def total_tokens(self) -> int:
         return self.stages.total_tokens if self.stages else self.total_optimizer_steps * self.step_tokens

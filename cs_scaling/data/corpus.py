@@ -19,6 +19,7 @@ class CorpusFacts:
     train_fingerprint: str | None = None
     """Covers all that decides the training batches, and nothing else."""
     validation_fingerprint: str | None = None
+    vocabulary_fingerprint: str | None = None
     train_tokens: int | None = None
     """Unique tokens, after the cap."""
     warnings: tuple[str, ...] = ()

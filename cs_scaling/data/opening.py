@@ -189,6 +189,7 @@ class _Opening:
             vocab_size=self.vocabulary.size,
             train_fingerprint=digest(ORDER_VERSION, self.vocabulary.size, _identity(self.train)),
             validation_fingerprint=digest(ORDER_VERSION, self.vocabulary.fingerprint, sets) if sets else None,
+            vocabulary_fingerprint=self.vocabulary.fingerprint,
             train_tokens=sum(len(part.stream) for part in self.train),
             warnings=tuple(dict.fromkeys(self.warnings + leaks)),
             epoch_tokens=min(len(part.stream) / part.weight for part in self.train),

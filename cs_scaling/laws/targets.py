@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from cs_scaling.errors import InputError
+from cs_scaling.errors import InputError, did_you_mean
 from cs_scaling.laws.allocation import FlopCount
 from cs_scaling.laws.screening import list_rows
 from cs_scaling.laws.tables.runs import DERIVED, Table, load_sizes, origin, require, split_runs
@@ -23,6 +23,18 @@ def load_targets(at: Table, columns: Mapping[str, str] | None = None) -> pd.Data
                 "Each run to predict needs two of params, tokens and flops."
             )
     return targets
+
+
+def check_groups(targets: pd.DataFrame, runs: pd.DataFrame, by: str) -> None:
+    """Refuse a target whose label no run carries, since it would get no prediction."""
+    known = split_runs(runs, by)
+    try:
+        labels = split_runs(targets, by)
+    except InputError:
+        return  # targets without the column go to every group
+    for label in labels:
+        if label not in known:
+            raise InputError(f"--at asks about {by} {label!r}, and no run has that. {did_you_mean(label, known)}")
 
 
 def targets_of_group(targets: pd.DataFrame, by: str, label: str | None) -> pd.DataFrame | None:

@@ -10,9 +10,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from cs_scaling.models.sharding import BATCH_AXES, BY_ROW, is_sharded
 from cs_scaling.models.spans import Span
 
-BATCH_AXES = ("data", "fsdp")
+PROBE_LENGTH = 2048
+"""Longer sequences are probed at about this length, since the reference holds all T × T scores."""
 Kernel = Callable[[Array, Array, Array, Array | None, int | None, float], Array]
 
 
@@ -113,10 +115,10 @@ def attend(kernel: str, q_BTHK: Array, k_BTGK: Array, v_BTGK: Array, documents_B
     """Rotate queries and keys, and attend within the span."""
     window = span.window if span.window is not None and span.window < q_BTHK.shape[1] - 1 else None
     run = partial(KERNELS[kernel], window=window, scale=span.scale)
-    if kernel != "plain" and jax.sharding.get_abstract_mesh().size > 1:
+    if kernel != "plain" and is_sharded():
         # The compiler cannot split a fused kernel, so each device runs it on its own rows and heads.
         split = PartitionSpec(BATCH_AXES, None, "tensor", None)
-        specs = (split, split, split, PartitionSpec(BATCH_AXES))
+        specs = (split, split, split, BY_ROW)
         run = jax.shard_map(run, in_specs=specs, out_specs=split, check_vma=False)  # type: ignore[assignment]
     return run(rotate(q_BTHK, span.frequencies), rotate(k_BTGK, span.frequencies), v_BTGK, documents_BT)
 
@@ -125,6 +127,8 @@ def attend(kernel: str, q_BTHK: Array, k_BTGK: Array, v_BTGK: Array, documents_B
 def probe(kernel: str, shape_THGK: tuple[int, ...], dtype: str, window: int | None, documents: bool) -> str | None:
     """Why a kernel cannot be used at this shape on this device, or None if its gradients match the plain one's."""
     length, heads, groups, size = shape_THGK
+    length = min(length, PROBE_LENGTH + length % 128)
+    window = None if window is None else min(window, length - 2)
     random = np.random.default_rng(0)
     q, k, v = (jnp.asarray(random.normal(size=(1, length, n, size)), dtype) for n in (heads, groups, groups))
     documents_BT = jnp.arange(length)[None] * 3 // length if documents else None

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from cs_scaling.config.models import TransformerConfig
-from cs_scaling.models.attention import BATCH_AXES, attend
+from cs_scaling.models.attention import attend
+from cs_scaling.models.sharding import gathered, split_by_row
 from cs_scaling.models.spans import Span, Spans
 
 VOCAB_MULTIPLE = 128
@@ -34,13 +34,6 @@ def rms_norm(x: Array, gain: Array, eps: float) -> Array:
 def linear(x: Array, weights: Array) -> Array:
     """`x @ weights` with x as one matrix, which spares the backward pass a transposed copy of it."""
     return (x.reshape(-1, x.shape[-1]) @ weights.astype(x.dtype)).reshape(*x.shape[:-1], -1)
-
-
-def split_by_row(x: Array) -> Array:
-    """Keep activations split by row, so that the compiler gathers weights rather than activations."""
-    if jax.sharding.get_abstract_mesh().size <= 1:
-        return x
-    return jax.lax.with_sharding_constraint(x, PartitionSpec(BATCH_AXES))
 
 
 def _matrices(config: TransformerConfig, inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Param:
@@ -125,9 +118,9 @@ class Transformer(nnx.Module):
         return logits(self.config, self.vocab_size, features_BTD, self.head[...])[..., : self.vocab_size]
 
     def embed(self, tokens_BT: Array, tied: Array | None = None) -> Array:
-        x_BTD = (self.embedding if self.has_embedding else self.head)[...][tokens_BT]
+        x_BTD = gathered((self.embedding if self.has_embedding else self.head)[...])[tokens_BT]
         if tied is not None:
-            x_BTD = jnp.where(tied, self.head[...][tokens_BT], x_BTD)
+            x_BTD = jnp.where(tied, gathered(self.head[...])[tokens_BT], x_BTD)
         return split_by_row(x_BTD.astype(self.config.dtype))
 
     def features(self, x_BTD: Array, documents_BT: Array | None, spans: Spans, kernels: Kernels) -> Array:

@@ -50,7 +50,7 @@ class ClaimMonitor(Listener):
         for folder, claim in self._claims.items():
             self._trackers.close(self._tracks[folder], {})
             claim.attempt.write(self._diaries[folder])
-            if kind is not TeamBrokenError:
+            if kind is not WorkerBrokenError:
                 claim.attempt.release()
 
     def _beat(self, seconds: float) -> None:
@@ -93,5 +93,5 @@ class ClaimMonitor(Listener):
             self._claims[job.folder].attempt.write(diary)
 
 
-class TeamBrokenError(Exception):
-    """One of a team's processes failed. It counts as the worker's death: a new team tries again, a few times."""
+class WorkerBrokenError(Exception):
+    """A team's process failed, or a device is lost. It counts as a death: a new worker tries again, a few times."""

@@ -32,8 +32,8 @@ def worker_environment(plan: Plan, store: Store, local_devices: int) -> dict[str
         "XLA_PYTHON_CLIENT_MEM_FRACTION": str(USABLE_MEMORY),
         "OPENBLAS_NUM_THREADS": "1",
     }
-    if plan.execution.device and plan.hardware.platform == "gpu":
-        defaults["JAX_PLATFORMS"] = "cuda,cpu"  # or a node without the plug-in would train on its CPU
+    if plan.execution.device or plan.execution.platform:  # or a node without the plug-in would train on its CPU
+        defaults["JAX_PLATFORMS"] = "cuda,cpu" if plan.hardware.platform == "gpu" else "tpu,cpu"
     settings = {name: os.environ.get(name, value) for name, value in defaults.items()}
     if plan.hardware.platform == "cpu":
         settings |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(local_devices)}

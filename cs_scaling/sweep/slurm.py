@@ -28,6 +28,8 @@ from cs_scaling.sweep.worker import Orders
 
 LARGEST_ARRAY = 1000
 """Slurm's default limit."""
+NEVER_STARTS = {"PartitionTimeLimit", "PartitionNodeLimit", "PartitionConfig", "BadConstraints"}
+"""Reasons for which Slurm accepts a job and then leaves it pending for ever."""
 TRIES = MOST_DEATHS + 2
 """The jobs started for each worker that is wanted, while the sweep gets no further."""
 SHORTEST_POLL, LONGEST_POLL = 1.0, 30.0
@@ -141,6 +143,9 @@ class Array:
         lines = _ask("squeue", *ours, "--all", "--array", "--noheader", "--format=%i %T %r").splitlines()
         states = {job: state for job, _, state in (line.strip().partition(" ") for line in lines)}
         held = [job for job, state in states.items() if state == "PENDING JobHeldUser"]
+        if hopeless := {state.removeprefix("PENDING ") for state in states.values()} & NEVER_STARTS:
+            self.cancel()
+            raise InputError(f"Slurm will never start the jobs ({', '.join(sorted(hopeless))}); check execution.slurm.")
         return held, [job for job in states if job not in held]
 
     def _backlog(self) -> Backlog:

@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from cs_scaling.runner import Job, Rendezvous, Runner, Setting, Team
 from cs_scaling.sweep.agenda import Agenda, Claim
 from cs_scaling.sweep.leases import Attempt, Holder
-from cs_scaling.sweep.monitor import ClaimMonitor, Listener, TeamBrokenError
+from cs_scaling.sweep.monitor import ClaimMonitor, Listener, WorkerBrokenError
 from cs_scaling.sweep.plan import Cell, Plan
 from cs_scaling.sweep.store import Store
 from cs_scaling.sweep.tasks import runner_type
@@ -69,8 +69,8 @@ class Orders:
 class Worker:
     """In a team, the leader claims and writes, and tells the others what to run."""
 
-    def __init__(self, orders: Orders, stop: threading.Event) -> None:
-        plan, self.orders, self.stop = orders.plan, orders, stop
+    def __init__(self, orders: Orders, stop: threading.Event, replaceable: bool = False) -> None:
+        plan, self.orders, self.stop, self.replaceable = orders.plan, orders, stop, replaceable
         for module in plan.modules:
             importlib.import_module(module)
         self.store = Store(orders.root)
@@ -131,6 +131,8 @@ class Worker:
         except Exception as error:
             if self.team.size > 1:  # the others may be stuck in a collective, or one of them may have been killed
                 raise _broken([claim.job for claim in claims], error) from error
+            if self.replaceable and not self.runner.is_sound():  # it would fail every run in the queue
+                raise _broken([claim.job for claim in claims], error) from error
             reason = explain(error)
             _log_error()
         if len(claims) == 1:
@@ -160,10 +162,10 @@ def explain(error: Exception) -> str:
     return text[:1000] if isinstance(error, MemoryError) and text else f"{type(error).__name__}: {text[:1000]}"
 
 
-def _broken(jobs: Sequence[Job], error: Exception) -> TeamBrokenError:
+def _broken(jobs: Sequence[Job], error: Exception) -> WorkerBrokenError:
     for job in jobs:
         Attempt(job.folder).leave_last_words(explain(error))
-    return TeamBrokenError(explain(error))
+    return WorkerBrokenError(explain(error))
 
 
 def _log_error() -> None:
@@ -177,10 +179,10 @@ def serve(orders: Orders, stop: threading.Event) -> bool:
         os.sched_setaffinity(0, orders.cores)  # before JAX starts, since it sizes its thread pools by this
     sys.path += [entry for entry in orders.import_path if entry not in sys.path]
     try:
-        return Worker(orders, stop).work()
+        return Worker(orders, stop, replaceable=True).work()
     except Exception as error:
         _log_error()
-        os._exit(STOPPED if isinstance(error, TeamBrokenError) else 1)  # a usual exit would wait for the team
+        os._exit(STOPPED if isinstance(error, WorkerBrokenError) else 1)  # a usual exit would wait for the team
 
 
 def main() -> None:

@@ -58,6 +58,8 @@ class Outline:
     """The mesh's tensor axis must divide this."""
     pads_rows: bool = False
     """Whether batches that do not divide among devices are padded, rather than refused."""
+    packs: bool = True
+    """Whether the loss works under `vmap`."""
     stages: StagedSchedule | None = None
     copies: Mapping[int, tuple[str, str]] = field(default_factory=dict)
     """Before these steps, the first parameter and its optimizer state are copied onto the second."""
@@ -93,6 +95,8 @@ class Task(ABC):
     """
 
     warnings: tuple[str, ...] = ()
+    precision: str | None = "highest"
+    """Of float32 matrix products. Left to themselves, GPUs and TPUs would round them, each in its own way."""
 
     @abstractmethod
     def init(self, key: Array) -> Arrays:
@@ -119,6 +123,10 @@ class Task(ABC):
     @abstractmethod
     def score(self, predict: Callable[[HostArrays], HostArrays], outputs: Path | None) -> Columns:
         """The final scores, `loss` among them. `predict` takes any number of rows; files may go in `outputs`."""
+
+    def revised(self, outline: Outline) -> Outline:
+        """The outline with its memory estimates corrected, now that the devices have been tried."""
+        return outline
 
     def values(self, steps: np.ndarray) -> HostArrays:
         """Values of the loss that change from step to step."""

@@ -26,11 +26,11 @@ class LanguageRunner(TrainingRunner[TrainingConfig]):
         return self._corpora[data]
 
     def outline(self, config: TrainingConfig) -> Outline:
-        prefixes = config.stages is not None and any(any(stage.prefix_weights) for stage in config.stages.stages)
+        prefixes = config.predicts_prefixes
         key = (config.data, config.row_tokens, config.mask_documents, prefixes)
         if key not in self._facts:
             self._facts[key] = self._checked_facts(config, prefixes)
-        return outline(config, self._facts[key], fused_attention=self._kernel(config) != "plain")
+        return outline(config, self._facts[key], self._kernel(config))
 
     def _checked_facts(self, config: TrainingConfig, prefixes: bool) -> CorpusFacts:
         if self.setting.dry_run:

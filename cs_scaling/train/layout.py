@@ -52,7 +52,7 @@ def choose_layout(outline: Outline, execution: Execution, hardware: Hardware, de
     widest = max(phase.row_bytes for phase in outline.phases) / mesh.tensor
     remat = state + widest > HEADROOM * hardware.memory_bytes if execution.remat == "auto" else execution.remat
     kept = (_remat_share(outline) if remat else 1.0) / mesh.tensor
-    pack = _choose_pack(outline, execution, hardware) if devices == 1 else 1
+    pack = _choose_pack(outline, execution, hardware) if devices == 1 and outline.packs else 1
 
     room = HEADROOM * hardware.memory_bytes / pack - state
     if hardware.platform == "cpu":  # small enough for the cache, yet large enough to repay adding up gradients

@@ -96,7 +96,7 @@ def _calls(program: Program, runs: Sequence[Run]) -> Iterator[tuple[int, np.ndar
 
 
 def _speed(program: Program, meter: Meter, n_runs: int) -> dict[str, float]:
-    """The run's own tokens per second and, where the peak is known, the utilisation of the devices by the whole pack."""
+    """The run's own tokens per second and, where the peak is known, the whole pack's utilisation of the devices."""
     if not meter.seconds:
         return {}
     speed = {"tokens_per_second": meter.tokens / meter.seconds}

@@ -6,22 +6,28 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from cs_scaling.config.execution import Mesh
 from cs_scaling.config.parameters import ParamInfo
+from cs_scaling.models.sharding import BATCH_AXES
 from cs_scaling.train.step import State
 
 AXES = ("data", "fsdp", "tensor")
-BATCH_AXES = ("data", "fsdp")
 
 
 def make_mesh(mesh: Mesh) -> jax.sharding.Mesh:
     devices = jax.devices()
     if mesh.size > len(devices):
         raise ValueError(f"The run needs {mesh.size} devices, and this process sees {len(devices)}.")
-    shape = (mesh.data, mesh.fsdp, mesh.tensor)
-    return jax.make_mesh(shape, AXES, axis_types=(AxisType.Auto,) * 3, devices=devices[: mesh.size])
+    if jax.process_count() > 1 and mesh.size < len(devices):
+        raise ValueError(f"The hosts have {len(devices)} devices, and a run must use all of them, not {mesh.size}.")
+    # Not jax.make_mesh, which takes GPU nodes for slices of a TPU, and refuses more than one.
+    grid = mesh_utils.create_device_mesh(
+        (mesh.data, mesh.fsdp, mesh.tensor), devices[: mesh.size], allow_split_physical_axes=True
+    )
+    return jax.sharding.Mesh(grid, AXES, axis_types=(AxisType.Auto,) * 3)
 
 
 def replicated(mesh: jax.sharding.Mesh) -> NamedSharding:

@@ -1,6 +1,7 @@
 """The compiled functions of one model shape, which serve every run of that shape."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -47,6 +48,12 @@ class Program:
         self._predict = jax.jit(self.task.predict, out_shardings=replicated(self.mesh))
         self._calls: dict[Hashable, Call] = {}
 
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        precision = None if jax.default_backend() == "cpu" else self.task.precision
+        with jax.set_mesh(self.mesh), jax.default_matmul_precision(precision):
+            yield
+
     def initial_state(self, seed: int) -> State:
         return self._init(np.uint32(seed))
 
@@ -74,7 +81,7 @@ class Program:
         """Compiled when first needed; phases of one shape share the result."""
         key = (self.phases[phase].shape, self.phases[phase].step_tokens, self.layout.feeds[phase], n_runs)
         if key not in self._calls:
-            with jax.set_mesh(self.mesh):
+            with self.tracing():
                 self._calls[key] = self.jitted(phase, n_runs > 1).lower(state, inputs, np.int32(0)).compile()
         return self._calls[key]
 
@@ -82,7 +89,7 @@ class Program:
         """The task's predictions for any number of rows, a micro-batch at a time."""
         rows, total = self.layout.feeds[-1].rows, len(next(iter(batch.values())))
         mine, parts = local_rows(self.mesh, rows), []
-        with jax.set_mesh(self.mesh):
+        with self.tracing():
             for start in range(0, total, rows):
                 numbers = np.minimum(start + mine, total - 1)
                 placed = {name: place_rows(self.mesh, array[numbers], 0, rows) for name, array in batch.items()}

@@ -91,6 +91,14 @@ class TrainingRunner(Runner[C]):
             warnings=warnings,
         )
 
+    def is_sound(self) -> bool:
+        import jax.numpy as jnp
+
+        try:
+            return bool(jnp.ones(()) + 1 == 2)
+        except RuntimeError:  # JAX cannot start, or a fault has left the device unusable
+            return False
+
     def join(self, rendezvous: Rendezvous) -> Team:
         from cs_scaling.train.team import JaxTeam
 
@@ -140,8 +148,12 @@ class TrainingRunner(Runner[C]):
 
         configs = [self.config_type.model_validate(job.config) for job in jobs]
         outlines = [self.outline(config) for config in configs]
-        layout = choose_layout(outlines[0], self.setting.execution, self.setting.hardware)
-        options = Options(self.setting.execution.attention, layout.scan, layout.remat)
+        execution, hardware = self.setting.execution, self.setting.hardware
+        devices = choose_layout(outlines[0], execution, hardware).mesh.size
+        # The task may need more memory than was planned, as when a fused kernel turns out not to work here.
+        revised = self.task(configs[0], Options(execution.attention)).revised(outlines[0])
+        layout = choose_layout(revised, execution, hardware, devices)
+        options = Options(execution.attention, layout.scan, layout.remat)
         runs = [Run(j, c, o, self.task(c, options)) for j, c, o in zip(jobs, configs, outlines, strict=True)]
         key = _program_key(configs[0], outlines[0], layout)
         self._programs[key] = self._programs.pop(key) if key in self._programs else Program(runs[0], layout)

@@ -44,3 +44,10 @@ def test_a_missing_table_of_targets_exits_with_status_2(cli, table):
     status, _, err = cli("forecast", *table, "--at", "absent.csv")
     assert status == 2
     assert "absent.csv: cannot be read" in err
+
+
+def test_a_target_of_a_group_that_has_no_runs_is_refused(cli, tmp_path):
+    ladder(sizes=4, lengths=4).assign(data="c4").to_csv(tmp_path / "runs.csv", index=False)
+    (tmp_path / "at.csv").write_text("params,tokens,data\n1e9,2e10,c4\n1e9,2e10,pile\n")
+    status, _, error = cli("forecast", tmp_path / "runs.csv", "--at", tmp_path / "at.csv", "--by", "data")
+    assert (status, "'pile', and no run has that" in error) == (2, True)

@@ -43,6 +43,10 @@ class Count(Config):
 
 class CountingRunner(Runner):
     config_type = Count
+    sound = True
+
+    def is_sound(self):
+        return self.sound
 
     def describe(self, config):
         lineage = digest(config.seed, config.trouble)
@@ -61,6 +65,9 @@ class CountingRunner(Runner):
     def run(self, jobs, monitor):
         if len(jobs) > 1 and any(job.config["trouble"] == "memory" for job in jobs):
             raise MemoryError
+        if not self.sound or jobs[0].config["trouble"] == "sticky":
+            self.sound = False
+            raise RuntimeError("the device is lost")
         return [self._count(job, Count(**job.config), monitor, len(jobs)) for job in jobs]
 
     def _count(self, job, config, monitor, pack):

@@ -71,6 +71,12 @@ def test_a_run_that_kills_its_workers_fails_alone(bench):
     assert "killed 3 times, perhaps for lack of memory" in launched.survey.standings[0].reason
 
 
+def test_a_worker_whose_device_is_lost_is_replaced_and_fails_no_other_run(bench):
+    launched = bench.sweep({"trouble": ["sticky", None]}, {"workers": 1})
+    assert statuses(launched) == ["failed", "done"]
+    assert "the device is lost" in launched.survey.standings[0].reason
+
+
 def test_workers_that_cannot_start_say_why(bench):
     grid = bench.grid(None, {"workers": 1, "processes": 2, "devices_per_run": 2}, devices=2)
     assert "This task runs in one process" in bench.launch(grid).survey.standings[0].reason

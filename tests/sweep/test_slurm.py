@@ -182,6 +182,13 @@ def test_a_refused_request_is_bad_input_in_slurms_words(cluster, settings):
 
 
 @slurm
+def test_a_job_longer_than_its_partition_allows_is_not_awaited_for_ever(cluster):
+    subprocess.run(["scontrol", "create", "PartitionName=brief", "Nodes=ALL", "MaxTime=5"], check=True)
+    with pytest.raises(InputError, match=r"never start the jobs \(PartitionTimeLimit"):
+        cluster.sweep(None, on_slurm(partition="brief", minutes=60))
+
+
+@slurm
 def test_jobs_that_cannot_start_are_given_up_with_their_last_words(cluster):
     launched = cluster.sweep(None, on_slurm(setup=["echo no such module", "exit 1"], qos="normal"))
     assert statuses(launched) == ["failed"]

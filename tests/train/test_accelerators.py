@@ -70,3 +70,24 @@ def test_scanned_layers_and_recomputation_reach_the_compiled_step(tmp_path):
 
     assert products(12) == products(24) < products(3)
     assert products(12, remat=True) > products(12)
+
+
+def test_a_kernel_that_falls_back_gets_micro_batches_for_plain_attention_s_memory(tmp_path, monkeypatch):
+    def passes(attention, failure):
+        monkeypatch.setattr(task, "probe", lambda *shape: failure)
+        return tiny.prepared(tmp_path, {"seq_len": 256}, attention=attention)[0].layout.feeds[0].passes
+
+    assert passes("cudnn", None) < passes("cudnn", "no such kernel") == passes("plain", None)
+
+
+def test_float32_is_multiplied_in_full_on_an_accelerator(tmp_path, monkeypatch):
+    def text(dtype):
+        program, run = tiny.prepared(tmp_path, {"model.dtype": dtype})
+        inputs = program.inputs([run], 0, np.arange(1))
+        with monkeypatch.context() as patch:
+            patch.setattr(jax, "default_backend", lambda: "gpu")
+            with program.tracing():
+                return program.jitted(0, False).lower(program.template, inputs, np.int32(1)).as_text()
+
+    assert "precision = [DEFAULT" not in text("float32")
+    assert "HIGHEST" not in text("bfloat16")

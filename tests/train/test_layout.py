@@ -14,7 +14,7 @@ H100S = Hardware("gpu", "H100", 256, 72e9, 989e12)
 def laid_out(width, layers, tokens, batch_size=256, hardware=H100S, **execution):
     model = {"hidden_size": width, "num_hidden_layers": layers, "head_dim": 64, "dtype": "bfloat16"}
     config = TrainingConfig(model=model, tokens=tokens, batch_size=batch_size, seq_len=2048)
-    planned = outline(config, CorpusFacts(vocab_size=50_257), fused_attention=True)
+    planned = outline(config, CorpusFacts(vocab_size=50_257), "cudnn")
     return planned, choose_layout(planned, Execution(**execution), hardware)
 
 

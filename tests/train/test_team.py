@@ -53,7 +53,7 @@ def test_one_command_on_each_host_is_one_worker_even_if_only_one_of_them_finds_d
         part.write_bytes(b"")
     with socket.create_server(("127.0.0.1", 0)) as free:
         cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
-    execution = TEAM | {"processes": 1, "distributed": True}
+    execution = TEAM | {"processes": 1, "distributed": True, "platform": "cpu"}
     with ExitStack() as stack:
         hosts = [stack.enter_context(command(out, 12, execution, **cluster, JAX_PROCESS_ID=rank)) for rank in "01"]
         first, second = (json.loads(host.communicate(timeout=300)[0]) for host in hosts)

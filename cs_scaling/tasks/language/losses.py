@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
+
+from cs_scaling.models.sharding import BATCH_AXES, BY_ROW, gathered, is_sharded
 
 Logits = Callable[[Array, Array], Array]
 """From features and the head's weights to logits."""
@@ -88,5 +91,16 @@ def weighted_cross_entropy(
 
     The sequence is taken in `pieces`, and only one piece's logits exist at a time.
     """
-    total = partial(_whole, logits) if pieces == 1 else partial(_in_pieces, logits, pieces)
-    return total(features_BTD, head_VD, targets_BTN, weights_BTN)
+    if pieces == 1:
+        return _whole(logits, features_BTD, gathered(head_VD), targets_BTN, weights_BTN)
+
+    def of_own_rows(*arrays: Array) -> tuple[Array, Array]:
+        total, first_BT = _in_pieces(logits, pieces, *arrays)
+        return total[None], first_BT
+
+    run: Callable[..., tuple[Array, Array]] = of_own_rows
+    if is_sharded():  # so that devices add up the head's gradient once, and not after every piece
+        specs = (BY_ROW, PartitionSpec(), BY_ROW, BY_ROW)
+        run = jax.shard_map(run, in_specs=specs, out_specs=BY_ROW, axis_names=set(BATCH_AXES), check_vma=False)
+    totals, first_BT = run(features_BTD, gathered(head_VD), targets_BTN, weights_BTN)
+    return totals.sum(), first_BT

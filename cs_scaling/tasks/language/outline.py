@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import cast
 
 from cs_scaling.config.base import digest
 from cs_scaling.config.models import TransformerConfig
@@ -15,7 +16,7 @@ LOGITS_PER_ROW = 2**21
 """The loss takes a row in pieces of about this many logits."""
 
 _digest_of = lru_cache(maxsize=1024)(digest)  # a large grid has few models
-_RESOLVED = {"model", "data", "optimizer", "seed", "divergence", "eval_tokens"}
+_RESOLVED = {"model", "data", "stages", "optimizer", "seed", "divergence", "eval_tokens"}
 _LENGTHS = {"seq_len", "batch_size", "batch_tokens", "tokens", "steps"}
 
 
@@ -62,23 +63,37 @@ def _row_bytes(model: TransformerConfig, vocab_size: int, seq_len: int, fused_at
     return model.num_hidden_layers * seq_len * per_token + 12 * min(seq_len * vocab_size, LOGITS_PER_ROW)
 
 
-def outline(config: TrainingConfig, corpus: CorpusFacts, fused_attention: bool) -> Outline:
+def windows_read(phase: Phase, longest: int) -> int:
+    """How many windows of the longest length a phase cuts its rows from."""
+    rows_per_window = longest // cast(Shape, phase.shape).seq_len
+    return -(-(phase.stop - phase.start) * phase.rows // rows_per_window)
+
+
+def outline(config: TrainingConfig, corpus: CorpusFacts, attention: str) -> Outline:
     model, tokens = config.model, config.total_tokens
     params = model.params(corpus.vocab_size)
     untie_step = config.stages.untie_step if config.stages else None
     infos = parameter_infos(model, untie_step is not None)
     total = params + ("embedding" in infos) * corpus.vocab_size * model.hidden_size
     data = corpus.train_fingerprint or _digest_of(config.data)  # a dry run may not have the data
+    spellings = corpus.vocabulary_fingerprint if config.predicts_prefixes else None
+    stages = config.stages and config.stages.meaning_without(["final_long_window"])  # that one only scores
+    final_window = config.stages and config.stages.final_long_window
     rest = config.meaning_without(_RESOLVED | _LENGTHS)
+    meaning = digest(_digest_of(model), data, spellings, stages, rest, config.row_tokens, config.step_tokens)
+    its_phases = phases(config, corpus.vocab_size, attention != "plain")
+    read = config.row_tokens * sum(windows_read(phase, config.row_tokens) for phase in its_phases)
     return Outline(
-        meaning=digest(_digest_of(model), data, rest, config.row_tokens, config.step_tokens),
-        score_key=digest(corpus.validation_fingerprint, config.eval_tokens),
-        phases=phases(config, corpus.vocab_size, fused_attention),
+        meaning=meaning,
+        program=f"{meaning} {final_window}",
+        score_key=digest(corpus.validation_fingerprint, config.eval_tokens, final_window),
+        phases=its_phases,
         weights=total,
         infos=infos,
         layers=model.num_hidden_layers,
         tensor_shards=model.key_value_heads,
         pads_rows=config.stages is not None,
+        packs=not (attention == "cudnn" and config.mask_documents),  # JAX cannot vmap over its masks
         stages=config.stages,
         copies={} if untie_step is None else {untie_step + 1: ("head", "embedding")},
         columns={
@@ -87,7 +102,7 @@ def outline(config: TrainingConfig, corpus: CorpusFacts, fused_attention: bool) 
             "params_total": total,
             "tokens": tokens,
             "unique_tokens": corpus.train_tokens and min(tokens, corpus.train_tokens),
-            "epochs": corpus.epochs(tokens),
+            "epochs": corpus.epochs(read),
             "batch_tokens": round(tokens / config.total_optimizer_steps),
         },
         warnings=corpus.warnings,

@@ -18,9 +18,9 @@ from cs_scaling.models.attention import probe
 from cs_scaling.models.flat import FlatModule, Params
 from cs_scaling.models.transformer import Kernels, Transformer, logits
 from cs_scaling.runner import Columns
-from cs_scaling.tasks.base import Options, Phase, Task
+from cs_scaling.tasks.base import Options, Outline, Phase, Task
 from cs_scaling.tasks.language.losses import future_targets, prefix_table, weighted_cross_entropy
-from cs_scaling.tasks.language.outline import LOGITS_PER_ROW, Shape, phases
+from cs_scaling.tasks.language.outline import LOGITS_PER_ROW, Shape, phases, windows_read
 
 HostArrays = dict[str, np.ndarray]
 
@@ -37,6 +37,7 @@ class LanguageTask(Task):
         self.untie_step = config.stages.untie_step if config.stages else None
         self.model = flat_transformer(config.model, self.vocab_size, self.untie_step is not None)
         self.kernels = Kernels(self._working_kernel(options.attention), options.scan, options.remat)
+        self.precision = "highest" if config.model.dtype == "float32" else None
 
     def _working_kernel(self, wanted: str) -> str:
         model = self.config.model
@@ -58,13 +59,16 @@ class LanguageTask(Task):
         short, long = shape.spans
         return replace(shape, spans=(short, replace(long, window=stages.final_long_window * stages.window_unit)))
 
+    def revised(self, outline: Outline) -> Outline:
+        return replace(outline, phases=phases(self.config, self.vocab_size, self.kernels.attention != "plain"))
+
     def init(self, key: Array) -> Params:
         return self.model.init(key)
 
     def batches(self, phase: Phase, steps: np.ndarray, rows: np.ndarray) -> HostArrays:
         # Every stage cuts its rows from windows of the longest length, so no stage repeats another's data.
         seq_len, longest = cast(Shape, phase.shape).seq_len, self.config.row_tokens
-        earlier = sum(self._windows(other) for other in self.phases if other.start < phase.start)
+        earlier = sum(windows_read(other, longest) for other in self.phases if other.start < phase.start)
         numbers = (steps[:, None] - phase.start) * phase.rows + np.minimum(rows, phase.rows - 1)
         windows, parts = np.divmod(numbers.ravel(), longest // seq_len)
         read = self.corpus.train_rows(self.config.seed, earlier + windows, longest, self.config.mask_documents)
@@ -76,10 +80,6 @@ class LanguageTask(Task):
         batch = {name: array.reshape(*numbers.shape, -1) for name, array in batch.items()}
         return batch | {"lengths": np.broadcast_to(lengths, numbers.shape)}
 
-    def _windows(self, phase: Phase) -> int:
-        rows_per_window = self.config.row_tokens // cast(Shape, phase.shape).seq_len
-        return -(-(phase.stop - phase.start) * phase.rows // rows_per_window)
-
     def values(self, steps: np.ndarray) -> HostArrays:
         stages = self.config.stages
         if stages is None:
@@ -87,7 +87,7 @@ class LanguageTask(Task):
         points = [stages.at(int(step)) for step in steps]
         depth = max(len(stages.at(phase.start).mtp_weights) for phase in self.phases)
         values = {"future": np.array([[*p.mtp_weights, *[0] * (depth - len(p.mtp_weights))] for p in points])}
-        if any(any(stage.prefix_weights) for stage in stages.stages):
+        if self.config.predicts_prefixes:
             values["prefix"] = np.array([point.prefix_weight for point in points])
         if self.untie_step is not None:
             values["tied"] = steps <= self.untie_step

@@ -3,7 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from cs_scaling import Mesh
 from cs_scaling.tasks.language.losses import prefix_table, weighted_cross_entropy
+from cs_scaling.train.mesh import make_mesh
 
 
 def to_logits(features, head):
@@ -41,3 +43,21 @@ def test_the_loss_in_pieces_never_holds_all_logits():
         return jax.jit(gradients).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
     assert scratch_bytes(16) < 4 * 2048 * 8192 / 4 < 4 * 2048 * 8192 <= scratch_bytes(1)
+
+
+def test_on_a_mesh_the_pieces_give_the_same_gradients_and_nothing_is_exchanged_between_them():
+    random = np.random.default_rng(0)
+    features, head = random.normal(size=(4, 12, 8)).astype("f4"), random.normal(size=(32, 8)).astype("f4")
+    targets, weights = random.integers(0, 32, (4, 12, 1)), np.ones((4, 12, 1), "f4")
+
+    def gradients(pieces):
+        return jax.jit(jax.grad(lambda *x: weighted_cross_entropy(to_logits, pieces, *x, targets, weights)[0], (0, 1)))
+
+    expected = gradients(1)(features, head)
+    for mesh in (Mesh(data=2, fsdp=2, tensor=2), Mesh(data=2, fsdp=2)):
+        with jax.set_mesh(make_mesh(mesh)):
+            compiled = gradients(3).lower(features, head).compile()
+            for found, wanted in zip(compiled(features, head), expected, strict=True):
+                np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
+    loops, _, once = compiled.as_text().partition("ENTRY")
+    assert (" all-reduce(" in loops, " all-reduce(" in once) == (False, True)

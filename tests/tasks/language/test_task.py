@@ -2,6 +2,9 @@ import jax
 import numpy as np
 import pytest
 
+from cs_scaling import TrainingConfig
+from cs_scaling.data import CorpusFacts
+from cs_scaling.tasks.language.outline import outline
 from tests import tiny
 from tests.models import numpy_transformer as by_hand
 
@@ -108,3 +111,32 @@ def test_masking_documents_hides_the_documents_before(tmp_path):
     assert len(set(documents)) > 1
     expected = [by_hand.cross_entropy(position, token) for position, token in zip(logits, row[1:], strict=True)]
     np.testing.assert_allclose(program.predict(params, batch)["loss"][0], expected, rtol=1e-4)
+
+
+def outline_of(cache, changes):
+    return tiny.prepared(cache, changes)[1].outline
+
+
+def test_a_wider_final_window_is_another_score_of_the_same_run(tmp_path):
+    narrow, wide = (outline_of(tmp_path, tiny.stages(WINDOWED, final_long_window=n)) for n in (3, 5))
+    assert narrow.meaning == wide.meaning
+    assert narrow.score_key != wide.score_key
+    assert narrow.program != wide.program
+
+
+def test_epochs_count_the_tokens_that_short_rows_leave_unused(tmp_path):
+    table = [{"duration": 0.5, "batch_tokens": 16, "seq_len": 16}, {"duration": 0.5, "batch_tokens": 31, "seq_len": 31}]
+    columns = outline_of(tmp_path, tiny.stages(table)).columns
+    assert columns["epochs"] == pytest.approx(20 * 31 / (tiny.CORPUS / "train.txt").stat().st_size, rel=1e-3)
+
+
+def test_the_tokenizer_is_part_of_a_run_s_meaning_only_if_it_predicts_prefixes():
+    def meanings(weight):
+        config = TrainingConfig(
+            **tiny.stages([{"duration": 1, "batch_tokens": 8, "seq_len": 8, "prefix_weights": [weight]}])
+        )
+        return {
+            outline(config, CorpusFacts(300, "same", vocabulary_fingerprint=name), "plain").meaning for name in "ab"
+        }
+
+    assert (len(meanings(0)), len(meanings(0.1))) == (1, 2)

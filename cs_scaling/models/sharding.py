@@ -1,0 +1,22 @@
+"""What the model tells the compiler about a (data, fsdp, tensor) mesh. On one device none of it does anything."""
+
+import jax
+from jax import Array
+from jax.sharding import PartitionSpec
+
+BATCH_AXES = ("data", "fsdp")
+BY_ROW = PartitionSpec(BATCH_AXES)
+
+
+def is_sharded() -> bool:
+    return jax.sharding.get_abstract_mesh().size > 1
+
+
+def split_by_row(x: Array) -> Array:
+    """Keep activations split by row, so that the compiler gathers weights rather than activations."""
+    return jax.lax.with_sharding_constraint(x, BY_ROW) if is_sharded() else x
+
+
+def gathered(table_VD: Array) -> Array:
+    """A table whole on the batch's axes; left split, it makes the compiler gather the whole batch instead."""
+    return jax.lax.with_sharding_constraint(table_VD, PartitionSpec("tensor")) if is_sharded() else table_VD
