@@ -111,6 +111,7 @@ def test_a_setting_pins_an_axis_or_replaces_it_and_beats_a_variant(plan):
 
 def test_relative_paths_start_at_the_grid_file_unless_typed_where_they_exist(plan, tmp_path, monkeypatch):
     (tmp_path / "elsewhere" / "mine").mkdir(parents=True)
+    (tmp_path / "elsewhere" / "mine" / "a.txt").write_text("words")
     monkeypatch.chdir(tmp_path / "elsewhere")
     text = GRID + "  data: {kind: text, path: books}"
     assert plan(text).cells[0].config["data"]["path"] == [str(tmp_path / "books")]
