@@ -28,8 +28,9 @@ class Kinds(Generic[C]):
 
     def register(self, cls: K) -> K:
         """A class decorator, after which configs and grid files can name the class by its `kind`."""
-        field = cls.model_fields.get("kind")
-        if not issubclass(cls, self.base) or field is None or not isinstance(field.default, str):
+        config: type[Config] = cls
+        field = config.model_fields.get("kind")
+        if not issubclass(config, self.base) or field is None or not isinstance(field.default, str):
             raise TypeError(
                 f'{cls.__name__} must subclass {self.base.__name__} and have a field like kind: Literal["a"] = "a"'
             )

@@ -15,7 +15,7 @@ from cs_scaling.models.spans import Span
 
 PROBE_LENGTH = 2048
 """Longer sequences are probed at about this length, since the reference holds all T × T scores."""
-Kernel = Callable[[Array, Array, Array, Array | None, int | None, float], Array]
+Kernel = Callable[..., Array]
 
 
 def rotate(x_BTHK: Array, frequencies: tuple[float, ...]) -> Array:
@@ -114,12 +114,12 @@ KERNELS: dict[str, Kernel] = {"plain": plain, "cudnn": cudnn, "splash": splash}
 def attend(kernel: str, q_BTHK: Array, k_BTGK: Array, v_BTGK: Array, documents_BT: Array | None, span: Span) -> Array:
     """Rotate queries and keys, and attend within the span."""
     window = span.window if span.window is not None and span.window < q_BTHK.shape[1] - 1 else None
-    run = partial(KERNELS[kernel], window=window, scale=span.scale)
+    run: Kernel = partial(KERNELS[kernel], window=window, scale=span.scale)
     if kernel != "plain" and is_sharded():
         # The compiler cannot split a fused kernel, so each device runs it on its own rows and heads.
         split = PartitionSpec(BATCH_AXES, None, "tensor", None)
         specs = (split, split, split, BY_ROW)
-        run = jax.shard_map(run, in_specs=specs, out_specs=split, check_vma=False)  # type: ignore[assignment]
+        run = jax.shard_map(run, in_specs=specs, out_specs=split, check_vma=False)
     return run(rotate(q_BTHK, span.frequencies), rotate(k_BTGK, span.frequencies), v_BTGK, documents_BT)
 
 

@@ -140,10 +140,11 @@ class Transformer(nnx.Module):
             return (jax.checkpoint(block, prevent_cse=not kernels.scan) if kernels.remat else block)(x, weights)
 
         if kernels.scan:
-            flags = jnp.array(longs) if any(longs) else None
-            return jax.lax.scan(
-                lambda x, each: (layer(x, each[0], False if flags is None else each[1]), None), x_BTD, (stacked, flags)
-            )[0]
+
+            def next_layer(x: Array, each: tuple[nnx.State, Array]) -> tuple[Array, None]:
+                return layer(x, each[0], each[1] if any(longs) else False), None
+
+            return jax.lax.scan(next_layer, x_BTD, (stacked, jnp.array(longs)))[0]
         leaves, tree = jax.tree.flatten(stacked)
         for long, *weights in zip(longs, *map(jnp.unstack, leaves), strict=True):
             x_BTD = layer(x_BTD, jax.tree.unflatten(tree, weights), long)

@@ -58,7 +58,6 @@ def _spelt(value: Any) -> str:
     return getattr(value, "spelling", None) or str(value)
 
 
-Axis = list[Change]
 Chosen = Sequence[tuple[Place, Variant]]
 
 
@@ -94,7 +93,8 @@ def expand(grid: Grid) -> list[Draft]:
     pinned = [Change(split(path), value, ("--set",)) for path, value in grid.pinned.items()]
     drafts = []
     for chosen in _combinations(grid):
-        axes, fixed, names = _axes(grid, chosen), [], []
+        axes, names = _axes(grid, chosen), []
+        fixed: list[Change] = []
         for at, variant in chosen:
             own = [Change(split(path), value, (*at, path)) for path, value in (variant.model_extra or {}).items()]
             for change in own:

@@ -19,6 +19,15 @@ import psutil
 from cs_scaling.files import scratch_beside, write_atomically
 
 
+@cache
+def _machine() -> str:
+    """Equal for two processes only if a process id means the same to both: containers may share a host name."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').stat().st_ino}"
+    return socket.gethostname()
+
+
 @dataclass(frozen=True)
 class Holder:
     call: str
@@ -26,7 +35,7 @@ class Holder:
     lease_seconds: float
     job: str | None = None
     """The Slurm job that the holder is."""
-    machine: str = field(default_factory=lambda: _machine())
+    machine: str = field(default_factory=_machine)
     pid: int = field(default_factory=os.getpid)
     born: float = field(default_factory=lambda: _birth(psutil.Process()))
 
@@ -44,15 +53,6 @@ class Holder:
 
 def _birth(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
-
-
-@cache
-def _machine() -> str:
-    """Equal for two processes only if a process id means the same to both: containers may share a host name."""
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').stat().st_ino}"
-    return socket.gethostname()
 
 
 @dataclass

@@ -15,7 +15,7 @@ import json
 import math
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +131,7 @@ class Unit:
         later = self._read(self.folder / "scores" / str(score_key))
         if later is None:
             return None
-        outcome = Outcome(**vars(first.outcome) | {"scores": later.outcome.scores})
+        outcome = replace(first.outcome, scores=later.outcome.scores)
         return Result(outcome, later.score_key, later.call, later.task, later.config, later.folder)
 
     def _read(self, folder: Path) -> Result | None:

@@ -57,9 +57,9 @@ def train(
         call = program.compiled(phase, len(runs), state, inputs)
 
         began = time.perf_counter()
-        state, losses = call(state, inputs, np.int32(len(steps)))
+        state, on_device = call(state, inputs, np.int32(len(steps)))
         upcoming = next(calls, None)  # while the devices work
-        losses = np.asarray(losses)[: len(steps)].reshape(len(steps), len(runs))
+        losses = np.asarray(on_device)[: len(steps)].reshape(len(steps), len(runs))
         seconds = time.perf_counter() - began
 
         flops = len(steps) * program.phases[phase].step_flops
@@ -72,7 +72,7 @@ def train(
                 metrics = {"loss": float(its_losses.mean()), **rates, **_speed(program, meter, len(runs))}
                 monitor.advanced(run.job, Progress(run.step, flops, seconds, metrics))
 
-        stop, save = gather(np.array([monitor.should_stop(), saver.due()])).any(axis=0)  # all processes agree
+        stop, save = gather(np.array([monitor.should_stop(), saver.due()])).max(axis=0)  # all processes agree
         if upcoming and (stop or save):
             saver.save((run, unpack(state, i, len(runs))) for i, run in enumerate(runs) if not run.divergence)
         if upcoming and stop:

@@ -46,7 +46,7 @@ def state_shardings(mesh: jax.sharding.Mesh, shapes: State, infos: Mapping[str, 
         return axes if size % math.prod(mesh.shape[name] for name in names) == 0 else None
 
     def sharding(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> NamedSharding:
-        name = getattr(path[-1], "key", None)
+        name = getattr(path[-1], "key", "")
         if name not in infos or leaf.shape != shapes.params[name].shape:
             return replicated(mesh)
         return NamedSharding(mesh, PartitionSpec(*map(dividing, infos[name].sharding, leaf.shape)))

@@ -23,7 +23,7 @@ from cs_scaling.train.mesh import (
 from cs_scaling.train.run import Run
 from cs_scaling.train.step import Arrays, Inputs, State, initial_state, many_steps, train_step
 
-Call = Callable[[State, Inputs, Array], tuple[State, Array]]
+Call = Callable[[State, Inputs, np.int32], tuple[State, Array]]
 
 
 class Program:
@@ -33,7 +33,9 @@ class Program:
         self.task, self.phases, self.copies = run.task, run.outline.phases, run.outline.copies
         self.chain = partial(run.config.optimizer.chain, infos=run.outline.infos)
         self.layout, self.mesh = layout, make_mesh(layout.mesh)
-        first = {name: np.float32(array[0]) for name, array in run.optimizer_values(np.arange(1)).items()}
+        first: dict[str, Any] = {
+            name: np.float32(array[0]) for name, array in run.optimizer_values(np.arange(1)).items()
+        }
         init = partial(initial_state, self.task, self.chain, values=first)
         shapes = jax.eval_shape(init, np.uint32(0))
         self.shardings = state_shardings(self.mesh, shapes, run.outline.infos)

@@ -44,7 +44,7 @@ def train_step(task: Task, chain: Chain, phase: Phase, state: State, inputs: Inp
 
     gradients, loss = _sum_over(gradients_and_loss, inputs.micro_batches, like=(state.params, jnp.zeros(())))
     updates, optimizer_state = chain(inputs.optimizer).update(gradients, state.optimizer, state.params)
-    return State(optax.apply_updates(state.params, updates), optimizer_state), loss  # type: ignore[arg-type]
+    return State(optax.apply_updates(state.params, updates), optimizer_state), loss
 
 
 def _sum_over(function: Callable[[Arrays], Any], stacked: Arrays, like: Any) -> Any:

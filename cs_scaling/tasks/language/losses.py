@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +67,7 @@ def _forward(
     """The total is a scalar, so each piece's gradient is taken at once, and its logits are never needed again."""
     with_gradients = jax.value_and_grad(partial(_whole, logits), argnums=(0, 1), has_aux=True)
 
-    def take(d_head: Array, piece: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array, Array]]:
+    def take(d_head: Array, piece: tuple[Array, ...]) -> tuple[Array, Any]:
         (total, first), (d_features, d_head_here) = with_gradients(piece[0], head, piece[1], piece[2])
         return d_head + d_head_here, (total, first, d_features)
 
