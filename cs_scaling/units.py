@@ -18,6 +18,11 @@ def parse_number(text: str) -> Decimal:
     return Decimal(match[1]).scaleb(_POWERS[match[2]])
 
 
+def counted(count: int, noun: str) -> str:
+    """A number of things whose plural ends in s: 1 run, 1,200 runs."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def format_count(count: float) -> str:
     """Three significant digits and a suffix: 1.3B."""
     rounded = float(f"{count:.3g}")

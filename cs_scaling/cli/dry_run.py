@@ -10,7 +10,7 @@ from cs_scaling.study.timing import Time
 from cs_scaling.sweep.grid import Grid
 from cs_scaling.sweep.store import Store
 from cs_scaling.sweep.survey import Standing
-from cs_scaling.units import format_bytes, format_count, format_duration
+from cs_scaling.units import counted, format_bytes, format_count, format_duration
 
 MOST_LISTED = 24
 _COLUMNS = ("params", "tokens", "batch_tokens", "steps", "lr")
@@ -115,7 +115,7 @@ def _show_costs(price: Price) -> None:
 def _time(time: Time, platform: str) -> str:
     device = "CPU core" if platform == "cpu" else time.device
     if time.devices:
-        return f"about {format_duration(time.seconds)} on {time.devices} {device}{'s' * (time.devices > 1)}."
+        return f"about {format_duration(time.seconds)} on {counted(time.devices, device)}."
     hours = time.device_seconds / 3600
     alone = f"{format_count(hours)} {device}-hours" if hours > 2 else f"{format_duration(3600 * hours)} of one {device}"
     return f"about {alone}; {format_duration(time.seconds)} if no run waits for a device."

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cs_scaling.cli.output import REASONS_SHOWN, JsonFlag, note, print_json, print_warnings
+from cs_scaling.units import counted
 
 if TYPE_CHECKING:
     from cs_scaling.study.sweeping import Swept
@@ -82,7 +83,7 @@ def _show(swept: "Swept", as_json: bool) -> None:
     if as_json:
         print_json(summary)
         return
-    runs = "1 run" if summary["runs"] == 1 else f"{summary['runs']} runs"
+    runs = counted(len(swept.runs), "run")
     print(runs + ": {trained} trained, {cached} cached; {diverged} diverged, {failed} failed.".format(**summary))
     if summary["flops_requested"]:
         print("Spent {flops_spent:.3g} FLOPs for runs worth {flops_requested:.3g}.".format(**summary))

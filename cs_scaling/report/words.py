@@ -9,10 +9,10 @@ from cs_scaling.laws.fitting import POOR_FIT
 from cs_scaling.laws.grouping import cells, count_levels
 from cs_scaling.laws.screening import best_tuned, finished_runs
 from cs_scaling.report.analysis import Analysis, Fits, Plans
-from cs_scaling.report.formats import between, counted, format_flops, format_loss
+from cs_scaling.report.formats import between, format_flops, format_loss
 from cs_scaling.report.record import Expected
 from cs_scaling.report.subject import Subject
-from cs_scaling.units import format_count, format_duration
+from cs_scaling.units import counted, format_count, format_duration
 
 
 def opening(subject: Subject, fits: Fits, own: Sequence[str]) -> list[str]:

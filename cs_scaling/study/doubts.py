@@ -9,7 +9,7 @@ from cs_scaling.data import paths
 from cs_scaling.errors import InputError
 from cs_scaling.study.settings import LONGEST_WARMUP
 from cs_scaling.sweep.plan import Cell
-from cs_scaling.units import format_count
+from cs_scaling.units import counted, format_count
 
 LEAST_SPAN = 4
 CHEAP_EPOCHS = 4
@@ -78,7 +78,8 @@ def weak_design(cells: Sequence[Cell]) -> Iterator[str]:
         yield "3 sizes fit a curve and cannot test it. Add a smaller one."
     warmups = [cell.number("warmup_steps") / cell.facts.steps for cell in cells]
     if long := [share for share in warmups if share > LONGEST_WARMUP]:
-        yield f"Warmup fills up to {max(long):.0%} of {len(long)} runs, which makes short runs look worse. Shorten it."
+        some = counted(len(long), "run")
+        yield f"Warmup fills up to {max(long):.0%} of {some}, which makes short runs look worse. Shorten it."
 
 
 def _count_levels(values: Sequence[float]) -> int:

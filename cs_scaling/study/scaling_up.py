@@ -101,7 +101,7 @@ def write_forecast(found: Forecast, runs: pd.DataFrame, plan: Plan, budget: floa
     warnings = recipe.warnings
     if model.num_hidden_layers < usual_depth(model.hidden_size) / 3:
         warnings += (
-            f"{model.num_hidden_layers} layers are few for width {model.hidden_size}, but the forecast is for shapes "
+            f"Depth {model.num_hidden_layers} is low for width {model.hidden_size}, but the forecast is for shapes "
             "like the ladder's. A ladder that also grows in depth would do better at this budget.",
         )
     section = recorded.model_dump(mode="json", exclude_none=True)

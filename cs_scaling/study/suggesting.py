@@ -28,6 +28,7 @@ from cs_scaling.sweep.plan import Cell
 from cs_scaling.sweep.store import DEFAULT_ROOT, Store
 from cs_scaling.sweep.survey import flops_to_finish
 from cs_scaling.sweep.table import runs_table
+from cs_scaling.units import counted
 
 MOST_LISTED = 2000
 """Past this many earlier runs, only the best-tuned are listed again, since a grid file's size is limited."""
@@ -58,8 +59,8 @@ class Suggestion:
     @property
     def headline(self) -> str:
         return (
-            f"{len(self.runs)} more runs for {self.flops:.3g} FLOPs should take the error of the forecast at "
-            f"{self.target.flops:.3g} FLOPs from ±{self.error_before:.2%} to ±{self.error_after:.2%}."
+            f"{counted(len(self.runs), 'more run')} for {self.flops:.3g} FLOPs should take the error of the forecast "
+            f"at {self.target.flops:.3g} FLOPs from ±{self.error_before:.2%} to ±{self.error_after:.2%}."
         )
 
     def __repr__(self) -> str:
