@@ -12,10 +12,19 @@ from matplotlib.ticker import MaxNLocator
 from cs_scaling.plots.scales import LABELS, round_ticks, shade_by
 from cs_scaling.plots.style import PALETTE, axes, finished, plain
 
+_ONE_BUDGET = 1.021
+"""Whole steps miss a budget by up to 1% on either side."""
+
 
 def plot_isoflop(points: pd.DataFrame, minima: pd.DataFrame | None = None, *, ax: Axes | None = None) -> Figure:
-    """`loss` against `params`, with a line for each value of `flops`. `minima` has the same columns, and is starred."""
+    """`loss` against `params`, with a line for each budget: the rows whose `flops` are within 2% of a neighbour's.
+
+    `minima` has the same columns, and is starred.
+    """
     ax = axes(ax, LABELS["params"], "Loss", logx=True, logy=True)
+    points = points.sort_values("flops", ignore_index=True)
+    budgets = points["flops"].groupby((points["flops"] > _ONE_BUDGET * points["flops"].shift()).cumsum())
+    points["flops"] = budgets.transform("median")
     shades = shade_by(ax, points["flops"], "flops")
     for flops, budget in points.groupby("flops"):
         colour, line = shades.to_rgba(flops), budget.groupby("params")["loss"].mean()

@@ -12,8 +12,10 @@ from tests.laws.ladders import best_size, isoflop_runs
 FLOPS = np.geomspace(1e18, 1e21, 4)
 
 
-def test_isoflop_has_a_line_for_each_budget_on_the_axes_that_it_is_given():
+@pytest.mark.parametrize("misses", [0, np.tile([0.01, -0.01, 0.002, 0, -0.004], 4)], ids=["exact", "whole steps"])
+def test_isoflop_has_a_line_for_each_budget_on_the_axes_that_it_is_given(misses):
     runs, ax = isoflop_runs(), Figure().add_subplot()
+    runs["flops"] *= 1 + misses
     assert plots.plot_isoflop(runs, ax=ax) is ax.figure
     lines = [line.get_ydata().tolist() for line in ax.lines if line.get_linestyle() == "-"]
     assert lines == runs["loss"].to_numpy().reshape(4, 5).tolist()
