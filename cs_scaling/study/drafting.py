@@ -19,7 +19,7 @@ from cs_scaling.study.settings import RATE, SCHEDULE, SEED, WARMUP
 from cs_scaling.study.sizing import SHAPE, Family, shape_for, vocab_size_of
 from cs_scaling.sweep.drafts import Change, Draft, count_runs, expand
 from cs_scaling.sweep.grid import Grid
-from cs_scaling.sweep.paths import Place, assign, dotted, look_up, split
+from cs_scaling.sweep.paths import Place, assign, dotted, leaves, look_up, split
 from cs_scaling.sweep.problems import Problem, explain, refusal
 from cs_scaling.train.language import LanguageRunner
 from cs_scaling.units import format_count
@@ -95,8 +95,9 @@ class Drafter:
         self._rules = {self.place(name, ("rules", name)): name for name in grid.file.rules}
         if len(self._rules) < len(grid.file.rules):
             raise InputError(f"{grid.where(('rules',))}: two rules name the same setting; remove one.")
-        for path in grid.pinned:  # --set overrules a rule
-            self._rules.pop(split(path), None)
+        for path, value in grid.pinned.items():  # --set overrules a rule
+            for place, _ in leaves(value, split(path)):
+                self._rules.pop(place, None)
 
     def place(self, name: str, origin: Place) -> Place:
         """The place of a setting that the grid file names at `origin`."""

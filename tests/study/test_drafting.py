@@ -100,8 +100,11 @@ def test_a_rule_for_a_field_of_the_model_reaches_the_run():
     assert [cell.config["model"]["initializer_range"] for cell in plan.cells] == pytest.approx([0.02, 0.01], rel=0.02)
 
 
-def test_set_overrules_a_rule():
-    assert set(column(lawful.plan(settings={"optimizer.lr_scheduler.peak_value": 0.5}), "lr")) == {0.5}
+@pytest.mark.parametrize(
+    "settings", [{"optimizer.lr_scheduler.peak_value": 0.5}, {"optimizer": {"lr_scheduler": {"peak_value": 0.5}}}]
+)
+def test_set_overrules_a_rule(settings):
+    assert set(column(lawful.plan(settings=settings), "lr")) == {0.5}
 
 
 FILE = """\
