@@ -44,6 +44,13 @@ class Record:
             return None
 
 
+def record_forecast(report: Path, expected: Expected | None) -> None:
+    """Keep a sweep's forecast as it starts, so that a report made before its end does not judge an earlier one."""
+    kept = Record.beside(report)
+    if expected != (kept.expected if kept else None):
+        Record("", "", [], expected).save(report)
+
+
 def page_hash(report: Path) -> str:
     return hashlib.sha256(report.read_bytes()).hexdigest() if report.is_file() else ""
 

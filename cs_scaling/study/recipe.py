@@ -59,6 +59,8 @@ class Recipe:
     template: dict[str, Any]
     vocab_size: int
     seq_len: int
+    epochs_per_token: float
+    """0 where the size of the data is not known."""
     family: Family
     depth: Trend | None
     """Where the sweep's depths follow a course of their own."""
@@ -151,7 +153,8 @@ def learn_recipe(runs: pd.DataFrame, cells: Sequence[Cell]) -> Recipe:
         warnings.append("model.long_window_layers goes back to its default, since the depth may change.")
     family, depth = _family(chosen, rows, vocab_size)
     template = last.config | {"seed": min(cell.config["seed"] for cell in chosen)}
-    return Recipe(template, vocab_size, config.row_tokens, family, depth, trends, tuple(warnings))
+    epochs_per_token = last.number("epochs") / last.number("tokens")
+    return Recipe(template, vocab_size, config.row_tokens, epochs_per_token, family, depth, trends, tuple(warnings))
 
 
 def _refuse_mixtures(cells: Sequence[Cell]) -> None:

@@ -1,7 +1,7 @@
 """From a ladder to the big run's config."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from cs_scaling.config.training import TrainingConfig
 from cs_scaling.errors import InputError
 from cs_scaling.laws import Forecast, forecast, load_runs
 from cs_scaling.laws.tables.runs import Table, origin
+from cs_scaling.study.doubts import CHEAP_EPOCHS
 from cs_scaling.study.grid_writing import grid_text, save_grid
 from cs_scaling.study.planning import Planner
 from cs_scaling.study.recipe import Recipe, learn_recipe
@@ -98,15 +99,28 @@ def write_forecast(found: Forecast, runs: pd.DataFrame, plan: Plan, budget: floa
         nearly_as_good=best.nearly_as_good and (round(best.nearly_as_good[0]), round(best.nearly_as_good[1])),
     )
     notes = _notes(recipe, config, recorded, flops, plan.name)
-    warnings = recipe.warnings
-    if model.num_hidden_layers < usual_depth(model.hidden_size) / 3:
-        warnings += (
-            f"Depth {model.num_hidden_layers} is low for width {model.hidden_size}, but the forecast is for shapes "
-            "like the ladder's. A ladder that also grows in depth would do better at this budget.",
-        )
     section = recorded.model_dump(mode="json", exclude_none=True)
-    save_grid(path, grid_text(plan, [("", config)], notes, forecast=section))
-    return BigRun(path, run, flops, recorded, notes, warnings)
+    save_grid(path, grid_text(_keeping_weights(plan), [("", config)], notes, forecast=section))
+    return BigRun(path, run, flops, recorded, notes, (*recipe.warnings, *_doubts(recipe, run)))
+
+
+def _keeping_weights(plan: Plan) -> Plan:
+    """A ladder may discard its weights to save disk, but the big run is trained for them."""
+    return replace(plan, execution=plan.execution.replace(keep=plan.execution.keep.replace(weights="all")))
+
+
+def _doubts(recipe: Recipe, run: TrainingConfig) -> Iterator[str]:
+    depth, width = run.model.num_hidden_layers, run.model.hidden_size
+    if depth < usual_depth(width) / 3:
+        yield (
+            f"Depth {depth} is low for width {width}, but the forecast is for shapes like the ladder's. A ladder that "
+            "also grows in depth would do better at this budget."
+        )
+    if (epochs := recipe.epochs_per_token * run.total_tokens) > CHEAP_EPOCHS:
+        yield (
+            f"The run repeats its data for {epochs:.3g} epochs, which the forecast ignores. Add data, or expect a "
+            "higher loss."
+        )
 
 
 def _notes(

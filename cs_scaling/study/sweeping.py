@@ -36,26 +36,27 @@ class Swept:
 
 def sweep(grid: Grid, store: Store, display: Display) -> Swept:
     """Train what the store lacks, and write the table and the report. Ctrl-C leaves the table of what is done."""
-    planner = Planner(grid, store, progress=display.preparing)
+    from cs_scaling.report import REPORT, Expected, record_forecast, write_sweep_report
+
+    planner, recorded, expected = Planner(grid, store, progress=display.preparing), grid.file.forecast, None
+    if recorded and all(_was_forecast(cell, recorded) for cell in planner.plan.cells):
+        expected = Expected(recorded.loss, recorded.low, recorded.high)
+    report = store.results(grid.file.name).with_name(REPORT)
+    record_forecast(report, expected)
     try:
         launched = _launch_rounds(planner, store, display)
     except KeyboardInterrupt:
         _write_table(planner.plan, store, survey(planner.plan, store))
         raise
 
-    from cs_scaling.report import Expected, write_sweep_report
-
-    plan, recorded, expected = planner.plan, grid.file.forecast, None
-    if recorded and all(_was_forecast(cell, recorded) for cell in plan.cells):
-        expected = Expected(recorded.loss, recorded.low, recorded.high)
-    elif recorded:
+    plan = planner.plan
+    if recorded and not expected:
         where = grid.where(("forecast",))
         stale = f"{where}: the forecast is for another size or length, so the report does not test it."
         launched = replace(launched, warnings=(*launched.warnings, stale))
     for warning in (*plan.warnings, *launched.warnings):
         display.warn(warning)
     runs, results = _write_table(plan, store, launched.survey)
-    report = results.with_name("report.html")
     answer = write_sweep_report(plan, launched.survey, report, expected=expected)
     return Swept(plan, launched, runs, results, report, answer)
 

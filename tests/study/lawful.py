@@ -15,6 +15,7 @@ from tests.tiny import CORPUS
 
 MUON_MULTIPLIER = 2.0
 BEST_BATCH_TOKENS = 2**18
+EPOCH_TOKENS = 1e15
 
 
 def law(params, tokens):
@@ -47,7 +48,7 @@ class LawfulRunner(LanguageRunner):
 
     def _checked_facts(self, config):
         """The tiny corpus stands for one that never runs out."""
-        return replace(super()._checked_facts(config), train_tokens=10**15, epoch_tokens=1e15)
+        return replace(super()._checked_facts(config), train_tokens=int(EPOCH_TOKENS), epoch_tokens=EPOCH_TOKENS)
 
 
 TASK = "tests.study.lawful:LawfulRunner"

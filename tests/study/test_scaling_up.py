@@ -2,11 +2,12 @@ import json
 import math
 import shutil
 import sys
+from unittest import mock
 
 import pandas as pd
 import pytest
 
-from cs_scaling import InputError, load_runs
+from cs_scaling import InputError, load_runs, run_sweep, write_report
 from cs_scaling.study.recipe import learn_recipe
 from cs_scaling.study.scaling_up import write_grid
 from cs_scaling.sweep.grid import load_grid
@@ -97,6 +98,26 @@ def test_an_outside_table_needs_a_recipe_and_then_gives_size_length_and_rate(cli
     assert run["params"] == pytest.approx(best_size(BUDGET), rel=0.1)
     assert run["lr"] == pytest.approx(0.3 * run["params"] ** -0.25, rel=0.01)
     assert 50 < model["hidden_size"] / model["num_hidden_layers"] < 130
+
+
+def test_the_big_run_keeps_its_weights_and_warns_of_repeats_that_the_ladder_did_not_have(tmp_path, monkeypatch):
+    monkeypatch.setattr(lawful, "EPOCH_TOKENS", 1e10)
+    design = {"params": ["10M", "20M", "40M"], "tokens_per_param": [10, 20, 40]}
+    lawful.sweep(tmp_path, design=design, execution={"workers": 0, "keep": {"weights": "none", "trunks": "last"}})
+    big = write_grid(tmp_path / "ladder", BUDGET, tmp_path / "big.yaml")
+    keep = load_grid(big.path).file.execution.keep
+    assert (keep.weights, keep.trunks) == ("all", "last")
+    assert f"repeats its data for {big.forecast.tokens / 1e10:.3g} epochs" in big.warnings[-1]
+
+
+def test_a_report_made_before_the_sweep_ends_judges_the_forecast_that_the_grid_has_now(tmp_path, monkeypatch):
+    monkeypatch.setattr("cs_scaling.report.page.SECTIONS", ())
+    grid = lawful.grid(design={"params": "10M", "tokens_per_param": 20})
+    run_sweep(grid | {"forecast": {"loss": 1, "low": 0.5, "high": 2}}, tmp_path, progress=False)
+    interrupt = mock.patch.object(lawful.LawfulRunner, "run", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        run_sweep(grid | {"forecast": {"loss": 6, "low": 5, "high": 8}, "grid": {"seed": [0, 1]}}, tmp_path)
+    assert write_report(tmp_path / "ladder", tmp_path / "now.html")[1].startswith("The forecast held")
 
 
 def test_a_sweep_s_folder_may_be_moved(swept, tmp_path):
