@@ -31,13 +31,14 @@ def _points(ax: Axes, table: pd.DataFrame, x: str, y: str, colour: str = "params
 
 
 def without_wild_ranges(frontier: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
-    """The frontier with no range at the small budgets whose best size is below every run's.
+    """The frontier with no range at the small budgets where the fits disagree wildly, as it would dwarf the figure.
 
-    The fits disagree wildly there, and a range that nobody asked for would dwarf the figure.
+    There the best size is below every run's, or the range is wider than all the runs' losses together.
     """
     if not ({"params", "low", "high"} <= set(frontier.columns) and "params" in runs):
         return frontier
-    wild = (frontier["params"] < runs["params"].min()) & (frontier["flops"] < runs["flops"].max())
+    too_wide = frontier["high"] / frontier["low"] > runs["loss"].max() / runs["loss"].min()
+    wild = ((frontier["params"] < runs["params"].min()) | too_wide) & (frontier["flops"] < runs["flops"].max())
     return frontier.assign(low=frontier["low"].mask(wild), high=frontier["high"].mask(wild))
 
 
@@ -47,8 +48,8 @@ def plot_frontier(
     """Loss against compute.
 
     `runs` has flops, loss and params. `frontier` is the best loss at each budget: flops, loss, and low and high for a
-    band, which leaves out the small budgets whose best params are below every run's. `predictions` has flops, loss,
-    low and high.
+    band. Below the largest run, that is left out where the best params are below every run's, or it is wider than the
+    runs' losses. `predictions` has flops, loss, low and high.
     """
     ax = _axes(ax, "flops", "loss", logy=True)
     _points(ax, runs, "flops", "loss")

@@ -26,6 +26,14 @@ def test_a_loss_that_falls_fourfold_has_marks_at_both_ends():
     assert ax.get_yticks() == pytest.approx([0.7, 1, 1.5, 2])
 
 
+def test_a_range_is_drawn_however_wide_beyond_the_runs_but_not_among_them():
+    runs = pd.DataFrame({"flops": FLOPS[:3], "params": 1e8, "loss": [3, 2.7, 2.5]})
+    frontier = pd.DataFrame({"flops": FLOPS, "params": 1e8, "loss": [3, 2.7, 2.5, 2.3]})
+    frontier = frontier.assign(low=[0.5, 2.6, 2.4, 1.5], high=[18, 2.8, 2.6, 3.5])
+    band = plots.plot_frontier(runs, frontier).axes[0].collections[1].get_paths()[0].vertices
+    assert (band[:, 0].min(), band[:, 1].min(), band[:, 1].max()) == (FLOPS[1], 1.5, 3.5)
+
+
 def test_the_allocation_states_its_exponents():
     best = pd.DataFrame({"flops": FLOPS, "params": best_size(FLOPS), "tokens": FLOPS / 6 / best_size(FLOPS)})
     labels = plots.plot_allocation(best, largest=1e20).axes[0].get_legend_handles_labels()[1]
