@@ -25,7 +25,9 @@ def split_recipes(runs: pd.DataFrame, by: str | None) -> tuple[dict[str, pd.Data
             "to show apart, so one law is fitted to all. Choose among them with `cs-scaling report --where` or `--by`."
         ]
     parts = [runs[groups == group] for group in pd.unique(groups)]
-    if "variant" in runs and runs["variant"].nunique(dropna=False) == count:
+    # A variant without a name is called by all its settings, as in `optimizer={kind: muon, ...}`, which is too long.
+    named = "variant" in runs and not runs["variant"].astype(str).str.contains("=").any()
+    if named and runs["variant"].nunique(dropna=False) == count:
         variants = [rows["variant"].dropna().unique() for rows in parts]
         if all(len(found) == 1 for found in variants) and len({found[0] for found in variants}) == count:
             return {found[0]: rows for found, rows in zip(variants, parts, strict=True)}, []

@@ -35,6 +35,11 @@ def test_variants_lend_their_names():
     assert list(names({"config.x": 0, "variant": "plain"}, {"config.x": 1, "variant": "new"})[0]) == ["plain", "new"]
 
 
+def test_variants_without_names_do_not_lend_their_settings():
+    kinds = [{"config.optimizer.kind": kind, "variant": f"optimizer={{kind: {kind}}}"} for kind in ("adamw", "muon")]
+    assert list(names(*kinds)[0]) == ["adamw", "muon"]
+
+
 def test_too_many_recipes_are_pooled_with_a_warning_or_refused_if_asked_for():
     many = [{"config.optimizer.weight_decay": number / 10} for number in range(9)]
     recipes, [warning] = names(*many)
