@@ -21,6 +21,16 @@ def repeated_data(cells: Sequence[Cell]) -> Iterator[str]:
         yield f"{len(epochs)} of {len(cells)} runs repeat their data, for up to {_epochs(max(epochs))}"
 
 
+def unlike_scores(cells: Sequence[Cell]) -> Iterator[str]:
+    """Whether the data makes losses differ in what they measure. Until data is prepared, that is not known."""
+    known = {cell.facts.score_key: cell.config["data"] for cell in cells if cell.number("epochs")}
+    if len(set(map(repr, known.values()))) > 1:
+        yield (
+            "The runs are scored on different text or in different tokens, so their losses cannot be compared. "
+            "Give them the same data.validation and, across tokenizers, use --column loss=bits_per_byte."
+        )
+
+
 def likely_repeats(data: DataSource, longest: float) -> Iterator[str]:
     """The same for text that is not yet tokenized, which has at most about a token for each byte."""
     most = min(data.unique_tokens or math.inf, _text_bytes(data))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cs_scaling.config.training import TrainingConfig
-from cs_scaling.study.doubts import repeated_data
+from cs_scaling.study.doubts import repeated_data, unlike_scores
 from cs_scaling.study.drafting import Drafted, Drafter, count_drafts, wishes
 from cs_scaling.study.tuning import Tuner
 from cs_scaling.sweep.drafts import refuse_too_many
@@ -53,7 +53,8 @@ class Planner:
     def _plan_of(self, drafts: Sequence[Drafted]) -> Plan:
         plan = make_plan(self._grid, self.runner, drafts)
         is_language = issubclass(self.runner.config_type, TrainingConfig)  # other tasks train for many epochs by design
-        warnings = (*plan.warnings, *self._drafter.warnings, *(repeated_data(plan.cells) if is_language else ()))
+        doubts = (*repeated_data(plan.cells), *unlike_scores(plan.cells)) if is_language else ()
+        warnings = (*plan.warnings, *self._drafter.warnings, *doubts)
         plugins = _portable_plugins(self._grid)
         return replace(plan, warnings=tuple(dict.fromkeys(warnings)), plugins=tuple(dict.fromkeys(plugins)))
 

@@ -4,6 +4,9 @@ import sys
 
 import pytest
 
+from cs_scaling.study.planning import Planner
+from cs_scaling.sweep.grid import load_grid
+from cs_scaling.sweep.store import Store
 from tests import tiny
 from tests.study import lawful
 
@@ -119,6 +122,19 @@ def test_repeats_are_a_warning_before_the_text_is_tokenized_and_in_the_real_swee
     assert any("at least 10 epochs" in text for text in dry_run(lawful.grid(**sections))["warnings"])
     with pytest.warns(UserWarning, match="1 of 1 runs repeat their data, for up to 10 epochs"):
         lawful.sweep(tmp_path / "runs", **sections)
+
+
+@pytest.mark.parametrize(
+    ("axis", "warned"),
+    [
+        ({"data.validation": [None, tiny.BASE["data"]["validation"]]}, True),
+        ({"data.unique_tokens": [10_000, 20_000]}, False),
+        ({"eval_tokens": [256, 512]}, False),
+    ],
+)
+def test_losses_that_measure_different_text_are_a_warning(tmp_path, axis, warned):
+    plan = Planner(load_grid({"base": tiny.base(), "grid": axis}), Store(tmp_path)).plan
+    assert any("losses cannot be compared" in text for text in plan.warnings) == warned
 
 
 def test_a_task_that_counts_its_length_in_epochs_is_not_warned_of_repeats(dry_run):
