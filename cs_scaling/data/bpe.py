@@ -1,4 +1,7 @@
-"""A small BPE, trained on a sample of the corpus in bounded memory."""
+"""A small BPE, trained on a sample of the corpus in bounded memory.
+
+Its tokens are part of a run's id, so a change to any rule or number here moves the ids of stored runs.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -12,7 +15,7 @@ from cs_scaling.data.split import cap
 from cs_scaling.data.stream import Stream
 from cs_scaling.data.vocabulary import BYTE_OF, END_OF_TEXT_NAMES, Vocabulary, byte_level_bpe
 
-_BPE_VERSION = 1
+_BPE_VERSION = 2
 _SAMPLE_BYTES = 32_000_000
 _DISTINCT_BYTES = 4_000_000
 _PIECE_BYTES = 2**14
@@ -50,7 +53,7 @@ def shortfall(trained: Vocabulary) -> list[str]:
 
 
 def _pieces(samples: Sequence[Stream], cache: Cache) -> Iterator[str]:
-    """The samples in shuffled pieces, until they have shown enough different words.
+    """The samples in shuffled pieces, none across two documents, until they have shown enough different words.
 
     The trainer takes about 120 bytes of memory for each byte of a distinct word, and in a language that is written
     without spaces nearly every word is distinct.
@@ -61,9 +64,9 @@ def _pieces(samples: Sequence[Stream], cache: Cache) -> Iterator[str]:
     for done, number in enumerate(permute(np.arange(len(places)), max(1, len(places)), key_of("bpe"))):
         cache.report("Training the tokenizer", done / len(places))
         sample, start = places[number]
-        text = sample.read(start, _PIECE_BYTES).astype(np.uint8).tobytes()
-        yield text.decode(errors="ignore")
-        new = set(text.split()) - words
+        texts = [part.astype(np.uint8).tobytes() for part in sample.read_documents(start, _PIECE_BYTES)]
+        yield from (text.decode(errors="ignore") for text in texts)
+        new = {word for text in texts for word in text.split()} - words
         words |= new
         distinct += sum(map(len, new))
         if distinct >= _DISTINCT_BYTES:

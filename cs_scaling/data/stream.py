@@ -147,12 +147,7 @@ class Stream:
                 stretch, sources = _ranges(places[~whole], counts[~whole])
                 tokens.reshape(-1)[sources + (targets - places)[~whole][stretch]] = shard.tokens.mapped()[sources]
             if opens is not None:
-                opens.reshape(-1)[targets] = True
-                if shard.token_ends is not None:
-                    ends = shard.token_ends.mapped()
-                    first = ends.searchsorted(places, "right")
-                    stretch, ending = _ranges(first, ends.searchsorted(places + counts) - first)
-                    opens.reshape(-1)[ends[ending] + (targets - places)[stretch]] = True
+                opens.reshape(-1)[_document_starts(shard, places, counts, targets)] = True
         if opens is None:
             return Rows(tokens)
         for separator in {shard.end_of_text for shard in self.shards} - {None}:
@@ -167,6 +162,12 @@ class Stream:
             for place, size, target in zip(*stretches, strict=True):
                 tokens[target : target + size] = shard.tokens.read(int(place), int(size))
         return tokens
+
+    def read_documents(self, start: int, count: int) -> list[np.ndarray]:
+        """The same tokens, cut where pieces meet and where a shard's index ends a document."""
+        tokens = self.read(start, count)
+        starts = [_document_starts(*stretches) for stretches in self._stretches(np.array([start]), len(tokens))]
+        return np.split(tokens, np.sort(np.concatenate(starts))[1:])
 
     def _whole_rows(self, shard: Shard, places: np.ndarray, length: int) -> np.ndarray:
         if len(self.shards) > _MOST_MAPPINGS:  # mapping a file for a row or two costs more than reading them
@@ -185,6 +186,16 @@ class Stream:
         for owner in np.unique(owners):
             own = np.flatnonzero(owners == owner)
             yield self.shards[owner], places[own], counts[own], targets[own]
+
+
+def _document_starts(shard: Shard, places: np.ndarray, counts: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The places in the rows at which a shard's stretches start, and those at which its index starts a document."""
+    if shard.token_ends is None:
+        return targets
+    ends = shard.token_ends.mapped()
+    first = ends.searchsorted(places, "right")
+    stretch, ending = _ranges(first, ends.searchsorted(places + counts) - first)
+    return np.concatenate([targets, ends[ending] + (targets - places)[stretch]])
 
 
 def _ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -52,6 +52,11 @@ def test_every_tokenizer_holds_out_the_same_documents_and_a_bpe_never_sees_them(
     assert [text for text in texts if not any(text[-1].encode() in token for token in spelt)] == held_out
 
 
+def test_a_bpe_learns_no_token_that_spans_two_documents(tmp_path):
+    corpus = opened(tmp_path, ["ab", "cde"] * 5000, tokenizer={"vocab_size": 270})
+    assert {token for token in corpus.token_bytes() if len(token) > 1} - {b"cd", b"de"} == {b"ab", b"cde"}
+
+
 def test_a_bpe_larger_than_its_text_can_fill_is_a_warning(tmp_path):
     config = TextFiles(path=write_jsonl(tmp_path / "a.jsonl", ["abc."] * 100), tokenizer={"vocab_size": 300})
     expected = "only 259 of the BPE's 300 tokens"  # the bytes, the end of text, and two merges

@@ -36,3 +36,10 @@ variants:
       sources:
         - {data: {kind: text, path: ../../corpus/train.txt}, weight: 3}
         - {data: {kind: text, path: ../../corpus/validation.txt}}
+  - name: capped bpe
+    data:
+      path: [../../corpus/train.txt, ../../corpus/validation.txt]
+      tokenizer: {kind: bpe, vocab_size: 300}
+      unique_tokens: 10k
+  - name: token file
+    data: {kind: tokens, path: ../../corpus/train.txt, dtype: uint8, vocab_size: 256, end_of_text: 10}
