@@ -147,7 +147,7 @@ class TokenFiles(DataSource):
     """In place of the tokenizer; or with it, to make the vocabulary larger."""
     end_of_text: Whole | None = None
     """The token that separates documents, if it is not the tokenizer's."""
-    dtype: Literal["uint8", "uint16", "uint32"] | None = None
+    dtype: Literal["uint8", "uint16", "uint32", "int64"] | None = None
     """Of files with no header. By default uint16, or uint32 where the vocabulary needs it."""
 
     @model_validator(mode="after")

@@ -85,12 +85,15 @@ def _flat(path: Path, size: int, vocabulary: Vocabulary, dtype: str | None) -> F
             "kind: text; for a flat array of tokens with no header, give its dtype."
         )
     kind = np.dtype(dtype or ("uint16" if vocabulary.size <= 2**16 else "uint32")).newbyteorder("<")
-    array = FileArray(path, kind.str, -(-size // kind.itemsize))
-    if dtype is None and kind.itemsize == 2 and size >= 256:
-        head = array.read(0, min(size // 2, 4096))
-        if head[0::2].any() and not head[1::2].any():
-            raise InputError(f"{path}: every second token is 0, so it seems wider than uint16. Give dtype: uint32.")
-    return array
+    head = FileArray(path, "u1", size).read(0, min(size // 8 * 8, 8192))
+    for wider in map(np.dtype, ("int64", "uint32", "uint16")):
+        upper_halves = head.reshape(-1, wider.itemsize)[:, wider.itemsize // 2 :]
+        if wider.itemsize > kind.itemsize and size >= 256 and head.any() and not upper_halves.any():
+            raise InputError(
+                f"{path}: read as {kind.name}, half of its tokens or more are 0, so they seem to be wider. "
+                f"Give dtype: {wider.name}; or, if the zeros are meant, save it as .npy."
+            )
+    return FileArray(path, kind.str, -(-size // kind.itemsize))
 
 
 def _llmc(path: Path, head: bytes) -> FileArray:

@@ -39,12 +39,13 @@ def test_every_format_gives_the_same_tokens_and_fingerprint(opened):
     corpora = [
         opened("flat.bin", TOKENS.astype("<u2").tobytes()),
         opened("wide.tokens", TOKENS.astype("<u4").tobytes(), dtype="uint32"),
+        opened("long.bin", TOKENS.astype("<i8").tobytes(), dtype="int64"),
         opened("gpt2.bin", llmc(TOKENS)),
         opened("llama.bin", llmc(TOKENS, 20240801, 7, "<u4")),
         opened("long.npy", npy(TOKENS)),
         opened("rows.npy", npy(TOKENS.astype(">u2").reshape(10, 100))),
     ]
-    assert [epoch(corpus, 999).tokens.tolist() for corpus in corpora] == [[TOKENS.tolist()]] * 6
+    assert [epoch(corpus, 999).tokens.tolist() for corpus in corpora] == [[TOKENS.tolist()]] * 7
     assert len({corpus.facts.train_fingerprint for corpus in corpora}) == 1
 
 
@@ -66,7 +67,6 @@ def test_a_large_vocabulary_means_wide_tokens(opened):
         ("a.bin", llmc(TOKENS) + b"xx", "too long"),
         ("a.bin", llmc(TOKENS, version=2), "version 2"),
         ("a.bin", TOKENS.astype("<u2").tobytes()[:-1], "truncated: it ends at byte 1,999"),
-        ("a.bin", TOKENS.astype("<u4").tobytes(), "dtype: uint32"),
         ("a.bin", b"", "no tokens"),
         ("a.bin", llmc(np.insert(TOKENS, 77, 1000)), r"a\.bin: token 1000 at position 77 is outside .* 1,000"),
         ("a.npy", npy(np.insert(TOKENS, 5, -100)), "token -100 at position 5"),
@@ -81,6 +81,21 @@ def test_a_large_vocabulary_means_wide_tokens(opened):
 def test_a_fault_is_named_with_its_file_and_place(opened, name, content, message):
     with pytest.raises(InputError, match=message):
         opened(name, content)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fields"),
+    [
+        ("uint16", {"dtype": "uint8"}),
+        ("uint32", {}),
+        ("int64", {}),
+        ("int64", {"dtype": "uint32"}),
+        ("int64", {"vocab_size": 128_256}),
+    ],
+)
+def test_tokens_wider_than_they_are_read_are_refused_with_their_dtype(opened, dtype, fields):
+    with pytest.raises(InputError, match=f"Give dtype: {dtype}"):
+        opened("a.bin", (TOKENS % 256).astype(dtype).tobytes(), **fields)
 
 
 def test_a_file_is_read_once_in_place_yet_a_smaller_vocabulary_is_still_refused(tmp_path):
