@@ -101,6 +101,8 @@ class SlurmConfig(Config):
     def _time_to_work(cls, minutes: int) -> int:
         if minutes < 3:
             raise ValueError("a job needs at least 3 minutes, since Slurm's notice of the end may come a minute early")
+        if minutes > 365 * 24 * 60:
+            raise ValueError(f"{minutes:,} minutes is over a year; write a plain number, since m stands for million")
         return minutes
 
 

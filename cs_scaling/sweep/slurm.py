@@ -28,8 +28,13 @@ from cs_scaling.sweep.survey import Headway
 
 LARGEST_ARRAY = 1000
 """Slurm's default limit."""
-NEVER_STARTS = {"PartitionTimeLimit", "PartitionNodeLimit", "PartitionConfig", "BadConstraints"}
+NEVER_STARTS = re.compile(
+    r"PENDING (Partition(TimeLimit|NodeLimit|Config)|BadConstraints|MaxMemPerLimit|(QOS|Account)NotAllowed"
+    r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+|DependencyNeverSatisfied)"
+)
 """Reasons for which Slurm accepts a job and then leaves it pending for ever."""
+FAILED_TO_LAUNCH = re.compile(r"PENDING (.*failed.requeued.held|JobHoldMaxRequeue)")
+"""A job that a node could not start is put on hold, and nothing releases it."""
 TRIES = MOST_DEATHS + 2
 """The jobs started for each worker that is wanted, while the sweep gets no further."""
 SHORTEST_POLL, LONGEST_POLL = 1.0, 30.0
@@ -145,10 +150,13 @@ class Array:
         lines = _ask("squeue", *ours, "--all", "--array", "--noheader", "--format=%i %T %r").splitlines()
         states = {job: state for job, _, state in (line.strip().partition(" ") for line in lines)}
         held = [job for job, state in states.items() if state == "PENDING JobHeldUser"]
-        if hopeless := {state.removeprefix("PENDING ") for state in states.values()} & NEVER_STARTS:
+        hopeless = {found[1] for found in map(NEVER_STARTS.fullmatch, states.values()) if found}
+        if hopeless and "," not in (self._request["partition"] or ""):  # with several, the reason is only one's
             self.cancel()
             raise InputError(f"Slurm will never start the jobs ({', '.join(sorted(hopeless))}); check execution.slurm.")
-        return held, [job for job in states if job not in held]
+        if stuck := [job for job, state in states.items() if FAILED_TO_LAUNCH.fullmatch(state)]:
+            _ask("scancel", *stuck)
+        return held, [job for job in states if job not in held and job not in stuck]
 
     def _backlog(self) -> Backlog:
         needs = list(filter(None, map(self._needs.of, self._orders.cells)))

@@ -11,6 +11,9 @@ import pytest
 from cs_scaling.config.execution import ExecutionConfig
 from cs_scaling.errors import InputError
 from cs_scaling.sweep.nodes import Spread, spread_over_nodes
+from cs_scaling.sweep.orders import Orders
+from cs_scaling.sweep.slurm import Array
+from cs_scaling.sweep.store import Store
 from tests import tiny
 from tests.sweep.counting import Bench, statuses, total, totals, until
 
@@ -72,6 +75,7 @@ def test_a_run_takes_the_fewest_nodes_that_hold_equal_parts(devices, processes, 
         ({"options": ["-p a"]}, "--name=value"),
         ({"options": ["--array=1-3"]}, "set by the sweep"),
         ({"minutes": 1}, "at least 3 minutes"),
+        ({"minutes": "90m"}, "over a year"),
     ],
 )
 def test_what_cannot_stand_in_a_job_script_is_refused(bench, settings, complaint):
@@ -100,6 +104,41 @@ def test_an_sbatch_that_prints_no_job_id_is_bad_input_and_gets_the_user_s_signal
     with pytest.raises(InputError, match="--parsable"):
         bench.sweep(None, on_slurm(options=["--parsable"]))
     assert (bench.folder / "signal").read_text() == "USR2\n"
+
+
+@pytest.fixture
+def tended(bench, monkeypatch):
+    """What the launcher tells a Slurm in which its one released job is pending for some reason."""
+
+    def tend(reason, **settings):
+        commands = []
+
+        def answer(*command):
+            commands.append(command)
+            return f"7_0 PENDING {reason}\n7_1 PENDING JobHeldUser\n"
+
+        monkeypatch.setattr("cs_scaling.sweep.slurm._ask", answer)
+        plan = bench.plan(bench.grid(None, on_slurm(1, **settings)))
+        assert Array(Orders(bench.out, "call", plan, (0,)), 1, Store(bench.out)).tend()
+        return [command for command in commands if command[0] != "squeue"]
+
+    return tend
+
+
+@pytest.mark.parametrize("reason", ["QOSMaxWallDurationPerJobLimit", "AssocMaxGRESPerNode", "QOSMinGRES"])
+def test_a_job_that_breaks_a_limit_by_itself_is_not_awaited_unless_another_partition_may_take_it(tended, reason):
+    with pytest.raises(InputError, match=rf"never start the jobs \({reason}\)"):
+        tended(reason)
+    assert tended(reason, partition="short,long") == []
+
+
+@pytest.mark.parametrize("reason", ["Resources", "QOSMaxJobsPerUserLimit", "AssocMaxJobsLimit", "QOSGrpGRES"])
+def test_a_job_that_waits_for_others_to_end_is_left_alone(tended, reason):
+    assert tended(reason) == []
+
+
+def test_a_job_that_its_node_failed_to_launch_is_replaced(tended):
+    assert tended("launch failed requeued held") == [("scancel", "7_0"), ("scontrol", "release", "7_1")]
 
 
 def test_a_missing_sbatch_or_submitit_is_named_with_its_cure(bench, monkeypatch):
