@@ -38,6 +38,8 @@ def explain(error: ValueError, model: type[BaseModel], given: object) -> Iterato
             message = f"expected a mapping of keys to values, found {_shown(found['input'])}"
         elif message.startswith("Input should"):
             message = f"{message.removeprefix('Input ').replace('tuple', 'list')}, found {_shown(found['input'])}"
+            if found["type"] in ("int_type", "float_type") and isinstance(found["input"], list):
+                message += ". To try each, list them under grid, by their dotted path"
         yield Problem(place, message)
 
 

@@ -21,6 +21,7 @@ _WORDS = {
 }
 _INT = re.compile(r"[-+]?\d{1,40}", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_CUT_AT_A_COMMA = re.compile(r"[-+]?\d+,0\d", re.ASCII)
 _PASTED_SPACES = re.compile(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+")
 
 
@@ -105,7 +106,7 @@ class _Builder:
             is_text = event.style or str(event.tag).endswith("str")
             value = event.value if is_text else _scalar(event.value)
         elif isinstance(event, events.SequenceStartEvent):
-            value = [self.build(item, (*place, index)) for index, item in enumerate(self.children())]
+            value = [self.build(item, (*place, index)) for index, item in enumerate(self.items())]
         else:
             value = self.mapping(place)
         if event.anchor:
@@ -123,6 +124,20 @@ class _Builder:
     def children(self) -> Iterator[events.Event]:
         while not isinstance(event := next(self.stream), events.CollectionEndEvent):
             yield event
+
+    def items(self) -> Iterator[events.Event]:
+        """A list's children. YAML would read `[0,003]` and `[1,000]` as two numbers each."""
+        before = None
+        for item in self.children():
+            if (
+                isinstance(before, events.ScalarEvent)
+                and isinstance(item, events.ScalarEvent)
+                and item.start_mark.index == before.end_mark.index + 1
+                and not (before.style or item.style)
+                and _CUT_AT_A_COMMA.match(typed := f"{before.value},{item.value}")
+            ):
+                raise self.refuse(item, f"{typed} would be two values. Write 0.003 or 1000, with no comma inside.")
+            yield (before := item)
 
     def mapping(self, place: Place) -> dict[str, object]:
         own: dict[str, object] = {}

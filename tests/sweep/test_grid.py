@@ -161,6 +161,8 @@ BAD = {
     "tab": (GRID.replace("  seq_len", "\tseq_len"), "not tabs"),
     "set twice": (more("grid: {seed: [0]}\nvariants: [{seed: 1}]"), ":10: seed is set by this variant and also"),
     "empty axis": (more("grid: {seed: []}"), ":9: grid.seed"),
+    "decimal comma": (more("grid: {optimizer.weight_decay: [0,01, 0,1]}"), ":9: 0,01 would be two values"),
+    "list in base": (GRID + "  seed: [0,1,2]", ":9: seed: should be a valid integer, found [0, 1, 2]. To try each"),
     "escaping name": (more("name: ../up"), "cannot name this sweep's folder"),
     "reserved name": (more("name: store"), "cannot name this sweep's folder"),
     "missing plug-in": (more("plugins: [absent.py]"), ":9: absent.py cannot be imported"),
