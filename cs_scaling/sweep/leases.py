@@ -10,13 +10,22 @@ import shutil
 import socket
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import psutil
 
 from cs_scaling.files import scratch_beside, write_atomically
+
+T = TypeVar("T")
+
+
+def from_record(cls: type[T], record: Any) -> T:
+    """A dataclass from its stored JSON. Unknown keys are passed over, so that later versions may add some."""
+    known = {each.name for each in fields(cast(Any, cls))}
+    return cls(**{name: value for name, value in {**record}.items() if name in known})
 
 
 @cache
@@ -74,7 +83,7 @@ class Attempt:
     def holder(self) -> Holder | None:
         for name in ("holder.json", "released.json"):
             with suppress(OSError, ValueError, TypeError):
-                return Holder(**json.loads((self.folder / name).read_text()))
+                return from_record(Holder, json.loads((self.folder / name).read_text()))
         return None
 
     @property
@@ -122,7 +131,7 @@ class Attempt:
 
     def diary(self) -> Diary:
         with suppress(OSError, ValueError, TypeError):
-            return Diary(**json.loads((self.folder / "progress.json").read_text()))
+            return from_record(Diary, json.loads((self.folder / "progress.json").read_text()))
         return Diary()
 
     def write(self, diary: Diary) -> None:

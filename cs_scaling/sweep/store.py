@@ -26,9 +26,10 @@ from cs_scaling.errors import InputError
 from cs_scaling.files import scratch_beside, write_atomically
 from cs_scaling.runner import WEIGHTS, Outcome, Result
 from cs_scaling.sweep import leases
-from cs_scaling.sweep.leases import Attempt, Holder, numbered, rename_unless_taken
+from cs_scaling.sweep.leases import Attempt, Holder, from_record, numbered, rename_unless_taken
 
 FORMAT = 1
+"""Covers claims and progress too. A new key needs no new format, if a reader may safely pass over it."""
 DEFAULT_ROOT = "runs"
 RESERVED_NAMES = {"store", "store.json", "trunks", "data", "compiled", "slurm-jobs"}
 SNAPSHOTS_KEPT = 2
@@ -170,7 +171,7 @@ class Unit:
         for name in _COPIES:
             try:
                 record = read_versioned(folder / name)
-                outcome = Outcome(**record["outcome"])
+                outcome = from_record(Outcome, record["outcome"])
                 result = Result(outcome, record["score_key"], record["call"], record["task"], record["config"], folder)
             except (FileNotFoundError, DamagedRecordError, KeyError, TypeError):
                 continue

@@ -153,6 +153,14 @@ def test_a_newer_store_is_refused_untouched(bench, name):
     assert contents(bench.out) == before
 
 
+def test_a_result_with_a_key_that_a_later_version_added_is_not_taken_for_damaged(bench):
+    bench.sweep()
+    for copy in bench.out.glob("store/*/result/*.json"):
+        copy.write_text(copy.read_text().replace('"outcome": {', '"later": 1, "outcome": {"later": 1, '))
+    again = bench.sweep()
+    assert (totals(again), again.trained, again.warnings) == ([6], 0, ())
+
+
 def test_a_torn_format_mark_is_written_again_and_someone_else_s_file_of_that_name_is_not(bench):
     bench.out.mkdir()
     (mark := bench.out / "store.json").write_text('{"shop": "open"}')

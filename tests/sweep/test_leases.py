@@ -37,3 +37,15 @@ def test_a_clock_that_runs_ahead_takes_no_live_claim(tmp_path, monkeypatch):
 def test_a_process_id_that_was_used_again_holds_nothing(tmp_path):
     leases.claim(tmp_path, Holder("old", 3600, born=Holder("new", 60).born - 100))
     assert leases.claim(tmp_path, Holder("new", 60))
+
+
+def test_a_claim_as_format_1_stores_it_holds_even_with_keys_that_a_later_version_added(tmp_path):
+    (folder := tmp_path / "attempts" / "0").mkdir(parents=True)
+    (folder / "holder.json").write_text(
+        '{"call": "c", "lease_seconds": 60, "job": null, "machine": "far", "pid": 1, "born": 2.5, "later": 1}'
+    )
+    (folder / "progress.json").write_text(
+        '{"step": 7, "flops": 1.0, "seconds": 1.0, "metrics": {}, "warnings": [], "later": 1}'
+    )
+    assert leases.claim(tmp_path, Holder("near", 60)) is None
+    assert leases.attempts(tmp_path)[0].diary().step == 7
