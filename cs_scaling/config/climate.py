@@ -1,7 +1,7 @@
 """The config of one run of the ClimateBench emulator (Watson-Parris et al. 2022)."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -81,6 +81,8 @@ class SyntheticClimate(ClimateData):
     noise: Annotated[NonNegative, Field(le=100)] = 1.0
     """The size of the weather that no emulator can predict; at 1 it is about 0.1 K."""
     seed: Whole = 0
+
+    numerics: ClassVar[int] = 2
 
     @model_validator(mode="after")
     def _fits_in_memory(self) -> Self:

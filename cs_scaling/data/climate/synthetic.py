@@ -45,7 +45,7 @@ def history(gases: bool = True, aerosols: bool = True) -> Emissions:
     return Emissions(40 * growth, 0.35 * growth, so2, bc)
 
 
-def future(level: float, generator: np.random.Generator) -> Emissions:
+def future(level: float, generator: np.random.RandomState) -> Emissions:
     """History, then a path to 2100: to negative CO2 emissions at level 0, and to three times today's at 1."""
     past, way = history(), np.arange(1, len(YEARS) - PAST + 1)[:, None] / (len(YEARS) - PAST)
 
@@ -81,7 +81,7 @@ class Planet:
         east = (longitude - _REGIONS[:, 1, None, None] + 180) % 360 - 180
         return np.exp(-(north**2 + east**2) / (2 * degrees**2))
 
-    def respond(self, emissions: Emissions, generator: np.random.Generator) -> Experiment:
+    def respond(self, emissions: Emissions, generator: np.random.RandomState) -> Experiment:
         co2, ch4, so2, bc = emissions
         cumulative = np.cumsum(co2)
         carbon = 5.35 * np.log1p(0.45 * cumulative / 7.8 / 285)  # 45% stays in the air, at 7.8 Gt a ppm
@@ -121,8 +121,10 @@ def synthesise(config: SyntheticClimate) -> dict[str, Samples]:
     """Three histories and some futures to train on; two unseen futures to validate on, and one to test on."""
     planet = Planet(config)
 
-    def generators(split: int, count: int) -> list[np.random.Generator]:
-        return np.random.default_rng([config.seed, split]).spawn(count)
+    def generators(split: int, count: int) -> list[np.random.RandomState]:
+        # A run's id holds the config, not the numbers. NumPy keeps the streams of these two, and not a Generator's.
+        seeds = np.random.SeedSequence([config.seed, split]).spawn(count)
+        return [np.random.RandomState(np.random.PCG64(seed)) for seed in seeds]
 
     def futures(split: int, levels: np.ndarray | tuple[float, ...]) -> list[Experiment]:
         pairs = zip(levels, generators(split, len(levels)), strict=True)

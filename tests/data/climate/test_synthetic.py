@@ -34,6 +34,12 @@ def test_noise_and_seed_change_the_data_and_nothing_else_does():
     assert not np.allclose(targets(seed=1), targets())
 
 
+def test_a_seed_gives_the_numbers_that_it_gave_at_the_first_release():
+    """Stored runs know this data by its config alone, so a change here needs a new `numerics`."""
+    last = [samples.targets[-1, 0, 0, 0] for samples in synthesise(SyntheticClimate(height=2, width=2)).values()]
+    assert last == pytest.approx([1.0010195, 3.1349957, 2.2149329], rel=1e-5)
+
+
 def test_a_planet_too_large_for_memory_is_refused():
     with pytest.raises(ValueError, match="over the limit"):
         SyntheticClimate(height=2000, width=2000)
