@@ -98,6 +98,13 @@ class Optimizer(Config):
         # Whoever makes a schedule in Python chooses its kind; `{peak_value: 0.01}` in a file leaves it open.
         return schedule.model_copy(update={"kind": schedule.kind}) if isinstance(schedule, Schedule) else schedule
 
+    def replace(self, **changes: object) -> Self:
+        """A checked copy with some fields changed. A schedule whose kind was left open stays so."""
+        schedule = self.lr_scheduler if "lr_scheduler" in self.model_fields_set else None
+        if schedule is not None and "kind" not in schedule.model_fields_set:
+            changes.setdefault("lr_scheduler", schedule.model_dump(exclude_unset=True))
+        return super().replace(**changes)
+
     @abstractmethod
     def transform(self, values: Values, infos: Infos) -> "optax.GradientTransformation":
         """The update rule after clipping, for a flat dict of parameters.

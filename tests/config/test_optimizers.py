@@ -163,6 +163,13 @@ def test_with_stages_an_unchosen_shape_becomes_constant_and_a_chosen_one_stays()
         assert AdamWConfig(lr_scheduler=chosen).with_constant_default().lr_scheduler == WarmupCosineDecay()
 
 
+@pytest.mark.parametrize("fields", [{}, {"kind": "grouped", "groups": {"a": {"optimizer": {"kind": "sgd"}}}}])
+def test_changing_another_field_does_not_choose_the_shape(fields):
+    config = OPTIMIZER.validate_python(fields | {"lr_scheduler": {"peak_value": 0.5, "warmup_steps": 3}})
+    constant = config.replace(grad_clip_norm=2).with_constant_default()
+    assert constant.lr_scheduler == WarmupDecay(peak_value=0.5, warmup_steps=3)
+
+
 @pytest.mark.parametrize(
     ("config", "rate", "momentum", "unmoved"),
     [
