@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
@@ -50,6 +50,10 @@ class Config(BaseModel):
                 given |= dict.fromkeys(rivals)
         return self.model_validate(given | changes)
 
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """With an `update`, the same as `replace`. Pydantic's own would keep a misspelt key or a beta of 2."""
+        return self.replace(**update) if update else super().model_copy(deep=deep)
+
     def meaning(self) -> dict[str, Any]:
         """What this config does, as plain JSON values: the input to a run's id."""
         return self.meaning_without(())
@@ -62,6 +66,14 @@ class Config(BaseModel):
             if name not in names and (added is None or value != added.old_behaviour):
                 meaning[name] = _meaning_of(value)
         return meaning
+
+
+C = TypeVar("C", bound=Config)
+
+
+def unchecked(config: C, **changes: object) -> C:
+    """A copy that holds what no user could give, such as traced numbers."""
+    return BaseModel.model_copy(config, update=changes)
 
 
 @cache

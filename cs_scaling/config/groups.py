@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from cs_scaling.config.base import Config, NonNegative, Text, omit
+from cs_scaling.config.base import Config, NonNegative, Text, omit, unchecked
 from cs_scaling.config.optimizer_base import Infos, Optimizer, OptimizerConfig, optimizer_kinds, register_optimizer
 from cs_scaling.config.parameters import Role
 from cs_scaling.config.partitioned import Part, Partitioned, at_peak
@@ -110,7 +110,7 @@ class GroupedOptimizerConfig(Partitioned):
             changes: dict[str, object] = {"grad_clip_norm": None}
             if (shared := self.lr_scheduler) is not None:
                 changes["lr_scheduler"] = shared if group.peak_value is None else at_peak(shared, group.peak_value)
-            parts.append(Part(group.name, group.optimizer.model_copy(update=changes), group.roles, group.paths))
+            parts.append(Part(group.name, unchecked(group.optimizer, **changes), group.roles, group.paths))
         return parts
 
     def destinations(self, infos: Infos) -> dict[str, str]:
@@ -123,7 +123,7 @@ class GroupedOptimizerConfig(Partitioned):
     def _scheduled(self) -> list[Optimizer]:
         """Each group's optimizer under the schedule that it follows, but for its peak."""
         shared = {} if self.lr_scheduler is None else {"lr_scheduler": self.lr_scheduler}
-        return [group.optimizer.model_copy(update=shared) for group in self.groups]
+        return [unchecked(group.optimizer, **shared) for group in self.groups]
 
     def check(self, n_steps: int) -> None:
         for group, optimizer in zip(self.groups, self._scheduled(), strict=True):

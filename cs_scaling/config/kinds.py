@@ -7,10 +7,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationError, ValidationInfo
 from pydantic_core import PydanticCustomError, core_schema
 
-from cs_scaling.config.base import Config
+from cs_scaling.config.base import C, Config
 from cs_scaling.errors import did_you_mean
 
-C = TypeVar("C", bound=Config)
 K = TypeVar("K", bound=type[Config])
 
 

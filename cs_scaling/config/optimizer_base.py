@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeAlias
 
 from pydantic import ConfigDict, field_validator, model_validator
 
-from cs_scaling.config.base import Config, Positive
+from cs_scaling.config.base import Config, Positive, unchecked
 from cs_scaling.config.kinds import Kinds
 from cs_scaling.config.parameters import ParamInfo, Role
 from cs_scaling.config.schedules import (
@@ -96,7 +96,7 @@ class Optimizer(Config):
     @classmethod
     def _remember_a_chosen_kind(cls, schedule: Any) -> Any:
         # Whoever makes a schedule in Python chooses its kind; `{peak_value: 0.01}` in a file leaves it open.
-        return schedule.model_copy(update={"kind": schedule.kind}) if isinstance(schedule, Schedule) else schedule
+        return unchecked(schedule, kind=schedule.kind) if isinstance(schedule, Schedule) else schedule
 
     def replace(self, **changes: object) -> Self:
         """A checked copy with some fields changed. A schedule whose kind was left open stays so."""
@@ -141,7 +141,7 @@ class Optimizer(Config):
     def bound_transform(self, values: Values, infos: Infos) -> "optax.GradientTransformation":
         """`transform` on a copy that holds `values`, so that it cannot compile one run's numbers into another's."""
         fields = {name: values[name] for name in self._run_time_fields()}
-        return self.model_copy(update=fields | {"lr_scheduler": None}).transform(values, infos)
+        return unchecked(self, **fields, lr_scheduler=None).transform(values, infos)
 
     def build(self, training_config: HasLength | int, roles: Roles | None = None) -> "optax.GradientTransformation":
         """The optimizer with its schedules, for any tree of parameters.

@@ -121,3 +121,13 @@ def test_making_every_config_imports_neither_jax_nor_numpy():
 def test_a_new_length_or_batch_displaces_the_old_whatever_its_unit():
     config = TrainingConfig(tokens="1M", batch_size=4, seq_len=8).replace(steps=10, batch_tokens=64)
     assert config == TrainingConfig(steps=10, batch_tokens=64, seq_len=8)
+
+
+def test_pydantics_way_to_copy_is_checked_too():
+    config = TrainingConfig(tokens="1M")
+    assert config.model_copy() == config.model_copy(deep=True) == config
+    assert config.model_copy(update={"steps": "1k"}) == TrainingConfig(steps=1000)
+    assert config.optimizer.model_copy(update={"eps_root": 0}).values([0], 9)["eps_root"] == 0
+    for update in {"beta1": 2}, {"weight_decy": 0.1}:
+        with pytest.raises(ValidationError):
+            config.optimizer.model_copy(update=update)
