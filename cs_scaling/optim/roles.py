@@ -16,8 +16,10 @@ _BIAS = re.compile(r"(^|[/_])(b|bias|biases)_?\d*$")
 _NORM = re.compile(r"norm|(^|[/_])(ln|rms)\d*([/_]|$)|(^|[/_])(scale|gain|gamma)$")
 _HEAD = re.compile(r"unembed|(^|/)((lm_|output_)?head|embed_out|logits|logits_dense|classifier|readout)(/|$)")
 _EMBEDDING = re.compile(r"embed|(^|[/_])(emb|wte|wpe)(/|$)")
-_MLP_OUTPUT = re.compile(r"(^|[/_])down(_proj)?(/|$)|(mlp|ffn|feed_forward)[^/]*/(c_proj|fc2|wo|w_out|out|output)(/|$)")
-_CONVOLUTION = re.compile(r"conv[^/]*/kernel$", re.IGNORECASE)
+_MLP_OUTPUT = re.compile(
+    r"((^|[/_])down(_proj)?|(mlp|ffn|feed_forward)[^/]*/(c_proj|fc2|wo|w_out|out|output))(/[^/]*)?$"
+)
+_CONVOLUTION = re.compile(r"conv[^/]*(/\d+)*/kernel$", re.IGNORECASE)
 _ATTENTION = re.compile(r"(?P<module>(.*/)?)(?P<projection>query|key|value|out)/kernel")
 
 
@@ -43,7 +45,7 @@ def infer_role(path: str, rank: int) -> Role:
     name = _plain(path)
     if _BIAS.search(name) and (rank < 2 or "bias" in name):  # `b` alone may be a matrix, as in LoRA
         return "bias"
-    if rank < 2 or _NORM.search(name):
+    if rank < 2 or _NORM.search("/".join(name.split("/")[-2:])):  # a `PreNorm` further up holds other layers too
         return "norm"
     if _HEAD.search(name):
         return "head"

@@ -31,6 +31,7 @@ MATRIX, VECTOR = np.ones((2, 2), np.float32), np.ones(2, np.float32)
         ("layers/multi_head/kernel", 3, "hidden"),
         ("layers/input_layernorm/weight", 2, "norm"),
         ("layers/ln_1/g", 2, "norm"),
+        ("PreNorm_0/Dense_0/kernel", 2, "hidden"),
         ("layers/dense/bias", 2, "bias"),
     ],
 )
@@ -40,6 +41,7 @@ def test_roles_follow_common_names_stacked_or_not(path, rank, role):
 
 def test_only_an_mlps_output_projection_is_marked():
     tree = {"mlp": {"down_proj": MATRIX, "c_proj": MATRIX, "up_proj": MATRIX}, "attn": {"c_proj": MATRIX}}
+    tree["down"] = [{"kernel": MATRIX}]  # a U-Net's first half
     assert {path for path, info in describe(tree, {}).items() if info.mlp_output} == {"mlp/down_proj", "mlp/c_proj"}
 
 
@@ -73,6 +75,10 @@ def test_flaxs_attention_and_convolution_kernels_are_each_one_matrix_as_in_optax
     theirs = optax.contrib.muon(0.1, muon_weight_dimension_numbers=numbers)
     params, grads = draw(0, shapes), draws(2, shapes)
     assert_close(follow(ours, params, grads), follow(theirs, params, grads), atol=1e-5)
+
+
+def test_a_convolution_in_a_list_is_one_matrix_too():
+    assert describe({"convs": [{"kernel": np.ones((3, 3, 2, 5))}]}, {})["convs/0/kernel"].input_axes == 3
 
 
 def test_a_stack_of_plain_attention_layers_stays_a_stack():
