@@ -44,7 +44,7 @@ def scale_by_adam(
 
     def update(grads: Arrays, state: AdamState, params: Arrays | None = None) -> tuple[Arrays, AdamState]:
         mu = {path: toward(state.mu[path], grad, gain1) for path, grad in grads.items()}
-        nu = {path: toward(state.nu[path], grad * grad, gain2) for path, grad in grads.items()}
+        nu = {path: toward(state.nu[path], grad * grad.conj(), gain2) for path, grad in grads.items()}
         mu_mass, nu_mass = toward(state.mu_mass, 1, gain1), toward(state.nu_mass, 1, gain2)
 
         def direction(path: str) -> jax.Array:
@@ -64,7 +64,7 @@ def scale_by_rms(gain: ArrayLike, eps: ArrayLike, infos: Mapping[str, ParamInfo]
     """g/(√v + eps·s), where s is the parameter's `eps_scale`. The state is v."""
 
     def update(grads: Arrays, state: Arrays, params: Arrays | None = None) -> tuple[Arrays, Arrays]:
-        nu = {path: toward(state[path], grad * grad, gain) for path, grad in grads.items()}
+        nu = {path: toward(state[path], grad * grad.conj(), gain) for path, grad in grads.items()}
         return {path: grad / (jnp.sqrt(nu[path]) + eps * infos[path].eps_scale) for path, grad in grads.items()}, nu
 
     return optax.GradientTransformation(optax.tree.zeros_like, update)

@@ -158,3 +158,10 @@ def test_mup_multipliers_reach_the_adam_part_and_spare_orthogonal_updates(cls):
     config = cls(lr_scheduler=CONSTANT, adam_peak_value=0.1, adam_eps=0.1, adam_weight_decay=0, weight_decay=0.1)
     by_hand = config.replace(adam_peak_value=0.025, adam_eps=0.05)
     assert_close(follow_as_trainer(config, PARAMS, GRADS, 8, SCALED), follow_as_trainer(by_hand, PARAMS, GRADS, 8))
+
+
+@pytest.mark.parametrize(("config", "size"), [(AdamWConfig(weight_decay=0), 0.1), (RMSpropConfig(), 1)])
+def test_a_complex_parameter_steps_against_its_gradient(config, size):
+    params, grads = {"w": np.zeros(1, np.complex64)}, [{"w": np.complex64([0.3 + 0.4j])}]
+    (moved,) = follow(config.replace(lr_scheduler=CONSTANT).build(5), params, grads)
+    assert_close(moved["w"], -size * (0.6 + 0.8j))
