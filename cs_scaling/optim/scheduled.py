@@ -38,23 +38,35 @@ def scheduled(
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))  # as optax's own optimizers have
 
 
-def restore_groups(state: ScheduledState, saved: ScheduledState, names: Iterable[str]) -> ScheduledState:
+def restore_groups(
+    state: ScheduledState, saved: ScheduledState | Mapping[str, Any], names: Iterable[str]
+) -> ScheduledState:
     """`state` with the named groups as they are in `saved`, which may have other groups besides.
 
+    `saved` is a state, or the plain dicts that Orbax and Flax read a checkpoint into when they have no template.
     The other groups keep their state. All groups advance together, so the step is that of `saved`.
     """
+    if isinstance(saved, Mapping) and saved.keys() == set(ScheduledState._fields):
+        saved = ScheduledState(**saved)
+    if not (isinstance(state, ScheduledState) and isinstance(saved, ScheduledState)):
+        raise InputError("state and saved must each be a built optimizer's own state; take it out of what wraps it")
     restored = {}
     for name in [names] if isinstance(names, str) else names:
-        for label, groups in (("state", state.inner), ("saved state", saved.inner)):
-            if not isinstance(groups, Mapping):
-                raise InputError(f"the {label} has no groups; it must come from a grouped, muon or anvil optimizer")
-            if name not in groups:
-                raise InputError(f"the {label} has no group {name!r}. {did_you_mean(name, groups)}")
-        here, there = ({path: jnp.shape(x) for path, x in flatten(s.inner[name]).items()} for s in (state, saved))
-        if differing := sorted(here.items() ^ there.items()):
+        here, there = _group(state, name, "state"), _group(saved, name, "saved state")
+        shapes = [{(path, jnp.shape(x)) for path, x in group.items()} for group in (here, there)]
+        if differing := shapes[0] ^ shapes[1]:
             raise InputError(
                 f"the saved group {name!r} has other parameters or another optimizer: "
-                f"its state differs at {differing[0][0]!r}. Leave it out of the names."
+                f"its state differs at {min(differing)[0]!r}. Leave it out of the names."
             )
-        restored[name] = saved.inner[name]
+        restored[name] = jax.tree.unflatten(jax.tree.structure(state.inner[name]), [there[path] for path in here])
     return ScheduledState(saved.step, {**state.inner, **restored})
+
+
+def _group(state: ScheduledState, name: str, label: str) -> dict[str, Any]:
+    """A group's arrays by path."""
+    if not isinstance(state.inner, Mapping):
+        raise InputError(f"the {label} has no groups; it must come from a grouped, muon or anvil optimizer")
+    if name not in state.inner:
+        raise InputError(f"the {label} has no group {name!r}. {did_you_mean(name, state.inner)}")
+    return flatten(state.inner[name])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 
 from cs_scaling.config.optimizers import AdamWConfig, GroupedOptimizerConfig, MuonConfig, SGDConfig
 from cs_scaling.config.schedules import WarmupDecay
@@ -94,15 +94,18 @@ def test_groups_are_restored_by_name_and_the_rest_is_left():
     _, saved = jax.jit(old.update)(old_params, old.init(old_params), old_params)
     fresh = two_groups("new").init(new_params)
 
-    restored = restore_groups(fresh, saved, ["matrices"])
-    assert restored.step == 1
-    assert restored.inner["matrices"] is saved.inner["matrices"]
-    assert restored.inner["new"] is fresh.inner["new"]
+    for source in saved, serialization.msgpack_restore(serialization.to_bytes(saved)):
+        restored = restore_groups(fresh, source, ["matrices"])
+        assert restored.step == 1
+        assert_close(restored.inner["matrices"], saved.inner["matrices"], rtol=0, atol=0)
+        assert restored.inner["new"] is fresh.inner["new"]
     assert jax.jit(two_groups("new").update)(new_params, restored, new_params)[1].step == 2
 
     with pytest.raises(ValueError, match="saved state has no group 'new'"):
         restore_groups(fresh, saved, "new")
     with pytest.raises(ValueError, match="other parameters or another optimizer"):
         restore_groups(two_groups("new", kind="rmsprop").init(new_params), saved, ["matrices"])
+    with pytest.raises(ValueError, match="take it out of what wraps it"):
+        restore_groups(fresh, {"opt_state": saved}, ["matrices"])
     with pytest.raises(ValueError, match="has no groups"):
         restore_groups(AdamWConfig().build(run_of(5)).init(new_params), saved, ["matrices"])
