@@ -55,8 +55,8 @@ def seating(plan: Plan, store: Store, devices: int) -> list[list[Seat]]:
     """
     execution, hardware = plan.execution, plan.hardware
     if execution.distributed:
-        per_host = int(os.environ.get("JAX_NUM_PROCESSES", 1))
-        return [[Seat(environment=worker_environment(plan, store, max(1, devices // per_host)))]]
+        hosts = int(os.environ.get("JAX_NUM_PROCESSES", 1))
+        return [[Seat(environment=worker_environment(plan, store, max(1, devices // hosts)))]]
     runs = [cell.facts for cell in plan.cells if cell.facts.devices == devices]
     if execution.executor == "slurm":  # which places them itself
         return [[Seat()] * execution.processes] * min(most_jobs(execution), len(runs))
@@ -99,7 +99,7 @@ def _seat(plan: Plan, index: int, count: int, devices: int, environment: dict[st
 
 
 def cpu_environment(threads: int, devices: int) -> dict[str, str]:
-    """What a local worker on a CPU is told. With a device for each core, it can divide a batch among them."""
+    """What a local worker on a CPU is told, over `worker_environment`: a device for each core, to divide a batch."""
     return {
         "JAX_NUM_CPU_DEVICES": str(devices),
         "NPROC": str(threads),  # XLA sizes its thread pool by this
