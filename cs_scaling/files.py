@@ -17,6 +17,11 @@ _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes firs
 )
 
 
+def typed_path(path: str | os.PathLike[str]) -> Path:
+    """A path with its `~` expanded as a shell would. `~data` names no user and stays, where pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def scratch_beside(path: Path) -> Path:
     """A hidden, unused name from which a rename to `path` is atomic."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.partial")

@@ -14,6 +14,7 @@ import typer
 
 from cs_scaling.cli.output import JsonFlag, note, print_json, print_warnings
 from cs_scaling.errors import InputError
+from cs_scaling.files import typed_path
 from cs_scaling.units import format_bytes, format_count
 
 _LOG_SECONDS = 10
@@ -39,6 +40,7 @@ def prepare(
     """Turn text into a token store, or ClimateBench into NPZ files. Interrupted text goes on where it stopped."""
     from cs_scaling.data.climate.netcdf import netcdf_files
 
+    out = typed_path(out)  # a shell leaves the ~ of --out=~/tokens
     if not (netcdf := netcdf_files(inputs)):
         if train or validation:
             raise InputError("--train and --validation are for ClimateBench, and no inputs_*.nc file was found.")

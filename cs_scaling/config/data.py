@@ -3,6 +3,7 @@
 A run's id takes the data's fingerprint (`cs_scaling.data.CorpusFacts`), never these configs, since they hold paths.
 """
 
+import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 
 from cs_scaling.config.base import Config, Count, Location, Positive, Text, Whole
 from cs_scaling.config.kinds import Kinds
+from cs_scaling.files import typed_path
 
 BYTES = "bytes"
 HELD_OUT = "held_out"
@@ -41,9 +43,9 @@ def _read_tokenizer(value: object, info: ValidationInfo) -> object:
     name, folder = str(value), (info.context or {}).get("folder")
     if folder is None or name == BYTES:
         return name
-    local = folder / Path(name).expanduser()
-    is_path = name.endswith(".json") or name.startswith((".", "~")) or (local / "tokenizer.json").is_file()
-    return str(local) if is_path else name
+    local = folder / typed_path(name)
+    is_there = any(map(os.path.isfile, (local, local / "tokenizer.json", local / "store.json")))
+    return str(local) if is_there or name.endswith(".json") or name.startswith((".", "~")) else name
 
 
 def _read_paths(value: object) -> object:

@@ -24,6 +24,7 @@ from cs_scaling.data.sources import (
 from cs_scaling.data.split import cap, hold_out
 from cs_scaling.data.vocabulary import KNOWN_SIZES, Vocabulary, hub_name
 from cs_scaling.errors import InputError
+from cs_scaling.files import typed_path
 
 _OVERLAP_WORTH_A_WARNING = 0.05
 _HELD_OUT_WORTH_A_WARNING = 0.2
@@ -38,7 +39,7 @@ def open_corpus(config: DataSource, cache: Path, progress: Progress | None = Non
     """
     if missing := _missing_paths(config):  # before hours are spent on the files that are there
         raise InputError("\n".join(missing))
-    opening = _Opening(config, Cache(Path(cache).absolute(), progress))
+    opening = _Opening(config, Cache(typed_path(cache).absolute(), progress))
     validation = opening.validation()
     facts = opening.facts(validation, opening.overlap(validation))
     return Corpus(facts, opening.vocabulary, opening.train, validation)
@@ -46,7 +47,7 @@ def open_corpus(config: DataSource, cache: Path, progress: Progress | None = Non
 
 def peek_corpus(config: DataSource, cache: Path) -> CorpusFacts:
     """What is known of the data without writing or tokenizing anything. The data need not be present."""
-    dry_run = Cache(Path(cache).absolute(), dry_run=True)
+    dry_run = Cache(typed_path(cache).absolute(), dry_run=True)
     try:
         opening = _Opening(config, dry_run)
     except (NotPrepared, MissingFiles) as obstacle:

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from cs_scaling.errors import InputError
+from cs_scaling.files import typed_path
 
 MARKER = ".cs_scaling_data"
 """Lies in the folders that we write, so that they are never read as text."""
@@ -76,7 +77,7 @@ def text_files(patterns: Sequence[str]) -> tuple[list[Path], list[str]]:
     files, skipped = [], []
     is_ours = cache(_is_store)
     for pattern in patterns:
-        found, named = [], Path(pattern).expanduser()
+        found, named = [], typed_path(pattern)
         if is_ours(named):
             raise InputError(f"{pattern}: holds tokens, not text. Use data: {{kind: tokens, path: ...}}.")
         for match in matches(pattern):
@@ -128,7 +129,7 @@ def token_paths(patterns: Sequence[str]) -> list[Path]:
 
 def matches(pattern: str) -> list[Path]:
     """The files and folders that a path or a glob names."""
-    path = Path(pattern).expanduser()
+    path = typed_path(pattern)
     if os.path.exists(path):  # noqa: PTH110 - pathlib's raises for a name that is too long
         found = [path]
     else:

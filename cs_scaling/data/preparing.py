@@ -14,6 +14,7 @@ from cs_scaling.data.store import DamagedStore, Store, read_store, withdraw
 from cs_scaling.data.token_files import verify_store
 from cs_scaling.data.writer import Recipe, write_store
 from cs_scaling.errors import InputError
+from cs_scaling.files import typed_path
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def prepare_text(config: TextFiles, out: Path, progress: Progress | None = None)
 
     An interrupted call goes on where it stopped. A finished folder is never overwritten.
     """
-    out = Path(out)
+    out = typed_path(out)
     files, warnings = text_files(config.path)
     finished = _finished_store(out)
     cache = Cache(out / ".cache", progress)

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from cs_scaling.config.data import BYTES, DataSource, Mixture, PythonSource, TextFiles, TokenFiles, TrainedBPE
 from cs_scaling.data import paths
@@ -17,6 +16,7 @@ from cs_scaling.data.token_files import open_token_files, verify_store
 from cs_scaling.data.vocabulary import BYTE_VOCABULARY, Vocabulary, load_vocabulary
 from cs_scaling.data.writer import cached_store
 from cs_scaling.errors import InputError
+from cs_scaling.files import typed_path
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _disagreement(one: Source, other: Source) -> InputError:
 
 def named_vocabulary(name: str, cache: Cache) -> Vocabulary:
     """A tokenizer by name or path; a prepared folder stands for the one that made it."""
-    folder = Path(name).expanduser()
+    folder = typed_path(name)
     if name != BYTES and os.path.isfile(folder / MANIFEST):  # noqa: PTH113 - pathlib's raises for a long name
         return read_store(folder).vocabulary()
     return load_vocabulary(name, cache)

@@ -18,7 +18,7 @@ from cs_scaling.config.data import BYTES, MAX_VOCAB_SIZE
 from cs_scaling.data.cache import Cache, NotPrepared, stamp
 from cs_scaling.data.paths import MissingFiles
 from cs_scaling.errors import InputError
-from cs_scaling.files import read_text
+from cs_scaling.files import read_text, typed_path
 
 MAX_TOKENIZER_BYTES = 200_000_000
 KNOWN_SIZES = {
@@ -133,7 +133,7 @@ def load_vocabulary(name: str, cache: Cache) -> Vocabulary:
     """The tokenizer of that name or path. One from the hub is kept in the cache, so it is fetched once."""
     if name == BYTES:
         return BYTE_VOCABULARY
-    path = Path(name).expanduser()
+    path = typed_path(name)
     path = path / "tokenizer.json" if (path / "tokenizer.json").is_file() else path
     if path.is_file():
         settings = path.with_name("tokenizer_config.json")

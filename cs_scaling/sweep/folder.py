@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from cs_scaling.errors import InputError
+from cs_scaling.files import typed_path
 from cs_scaling.sweep.plan import Plan
 from cs_scaling.sweep.store import DamagedRecordError, Store, read_versioned, write_versioned
 
@@ -23,7 +24,7 @@ def load_plan(store: Store, name: str) -> Plan:
 
 def open_sweeps(folder: str | Path) -> tuple[Store, list[Plan]]:
     """The sweep in a sweep's folder, or all those under a root."""
-    path = Path(folder).expanduser().resolve()
+    path = typed_path(folder).resolve()
     if (path / "plan.json").exists():
         store = Store(path.parent)
         return store, [load_plan(store, path.name)]

@@ -14,7 +14,7 @@ from cs_scaling.config.base import Text
 from cs_scaling.config.design import DesignConfig, RecordedForecast, ScalingRule, TuningConfig
 from cs_scaling.config.execution import ExecutionConfig
 from cs_scaling.errors import InputError
-from cs_scaling.files import read_text
+from cs_scaling.files import read_text, typed_path
 from cs_scaling.sweep.paths import Place, assign, split
 from cs_scaling.sweep.problems import explain, refusal
 from cs_scaling.sweep.store import RESERVED_NAMES
@@ -131,7 +131,7 @@ def load_grid(source: GridSource, settings: Mapping[str, object] | None = None) 
     if isinstance(source, Mapping):
         label, folder, stem, document = "grid", Path.cwd(), "sweep", Document(_plain(source))
     else:
-        path = Path(source).expanduser()
+        path = typed_path(source)
         label, folder, stem = os.fspath(source), path.absolute().parent, path.stem
         document = parse_yaml(read_text(path, MAX_BYTES), label)
     if not isinstance(document.value, dict):

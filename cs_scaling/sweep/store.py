@@ -23,7 +23,7 @@ from typing import Any
 import zstandard
 
 from cs_scaling.errors import InputError
-from cs_scaling.files import scratch_beside, write_atomically
+from cs_scaling.files import scratch_beside, typed_path, write_atomically
 from cs_scaling.runner import WEIGHTS, Outcome, Result
 from cs_scaling.sweep import leases
 from cs_scaling.sweep.leases import Attempt, Holder, from_record, numbered, rename_unless_taken
@@ -75,7 +75,7 @@ class Store:
     """Opening a store writes nothing; after `create` it also mends what it finds torn."""
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
-        self.root = Path(root).expanduser().absolute()
+        self.root = typed_path(root).absolute()
         self.data, self.compiled = self.root / "data", self.root / "compiled"
         self.slurm_jobs = self.root / "slurm-jobs"
         self.mends = False

@@ -10,6 +10,7 @@ from typing import Any
 
 from cs_scaling.config.kinds import Kinds
 from cs_scaling.errors import InputError, did_you_mean
+from cs_scaling.files import typed_path
 from cs_scaling.runner import Runner
 from cs_scaling.sweep.paths import flatten
 
@@ -24,7 +25,7 @@ def import_plugin(name: str, folder: Path) -> ModuleType:
     """Import a module, which may lie in `folder`, or a `.py` file."""
     module, file = name, None
     if name.endswith(".py"):
-        file = folder / Path(name).expanduser()
+        file = folder / typed_path(name)
         module, folder = file.stem, file.parent
     if not name.startswith("cs_scaling.") and str(folder) not in sys.path:
         sys.path.append(str(folder))

@@ -72,3 +72,18 @@ def test_without_the_climate_extra_the_error_names_it(cli, tmp_path, monkeypatch
         (tmp_path / f"{side}_historical.nc").touch()
     status, _, err = cli("prepare", tmp_path, "--out", tmp_path / "out", "--train", "historical")
     assert status == 2 and "the 'climate' extra" in err
+
+
+def test_a_tilde_is_the_home_folder_or_else_part_of_a_name(cli, corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    assert cli("prepare", corpus, "--out=~/tokens")[0] == 0
+    assert (tmp_path / "home" / "tokens" / "store.json").exists()
+    for command in [
+        ("prepare", "~mistyped/a.txt", "--out", "out"),
+        ("prepare", corpus, "--out", "out", "--tokenizer", "~mistyped/tokenizer.json"),
+        ("sweep", "~mistyped/grid.yaml"),
+        ("status", "~mistyped/runs"),
+    ]:
+        status, _, error = cli(*command)
+        assert (status, "~mistyped/" in error) == (2, True)

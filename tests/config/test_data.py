@@ -43,6 +43,12 @@ def test_relative_paths_start_at_the_grid_file_but_hub_names_stay_names():
     assert DATA.validate_python(mixture, context={"folder": Path("/grids")}).sources[0].data == read()
 
 
+def test_a_prepared_folder_beside_the_grid_is_a_tokenizer_even_if_that_is_bytes(tmp_path):
+    (tmp_path / "tokens").mkdir()
+    (tmp_path / "tokens" / "store.json").touch()
+    assert DATA.validate_python({"tokenizer": "tokens"}, context={"folder": tmp_path}).tokenizer == f"{tmp_path}/tokens"
+
+
 def test_bpe_alone_means_4096_tokens():
     assert TextFiles(path="a", tokenizer="bpe").tokenizer == TrainedBPE(vocab_size=4096)
 
