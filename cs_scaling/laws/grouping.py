@@ -65,6 +65,12 @@ def settings(rows: pd.DataFrame) -> np.ndarray:
     return combine(contests(rows), *(levels(rows[name], RATE_TOLERANCE) for name in tuned))
 
 
+def beaten(rows: pd.DataFrame) -> np.ndarray:
+    """The runs at whose size and length another rate or batch size has a lower mean loss."""
+    mean = rows["loss"].groupby(settings(rows)).transform("mean")
+    return (mean > mean.groupby(contests(rows)).transform("min")).to_numpy()
+
+
 def in_step(rows: pd.DataFrame) -> bool:
     """Whether D is one power of N throughout, as at a fixed number of tokens per parameter or a single budget."""
     logs = np.log(rows[["params", "tokens"]].to_numpy(dtype=float))

@@ -5,17 +5,25 @@ import re
 import numpy as np
 import pandas as pd
 
-from cs_scaling.laws.grouping import combine, levels, settings
+from cs_scaling.laws.grouping import beaten, cells, combine, families, levels, settings
+from cs_scaling.laws.tables.columns import NUMERIC
+from cs_scaling.laws.tables.runs import is_sweep
+from cs_scaling.laws.tables.values import as_label
 
 LABEL_COLUMNS = ("group", "data", "dataset", "optimizer", "recipe", "study", "schedule", "scheduler")
 """The columns in which an outside table names its recipes."""
 _OUTSIDE_SETTING = re.compile(r"weight.?decay|wd|(adam.?)?beta.?[12]|momentum|dropout|seq.?len(gth)?|warmup.*")
 """Of an outside table's other columns, those that are surely settings, and no measurements."""
 _NOT_A_RECIPE = re.compile(
-    r"config\.(seed|tokens|steps|batch_size|batch_tokens|eval_tokens|.*peak_value|.*unique_tokens"
+    r"config\.(\w*seed|tokens|steps|batch_size|batch_tokens|eval_tokens|.*peak_value|.*unique_tokens"
     r"|model\.(hidden_size|num_hidden_layers|intermediate_size|long_window_layers))"
 )
 """What a ladder varies by design: size, length, tuning and seed."""
+_NO_CAUSE = re.compile(r"seed|repl|repeat|trial|loss|per.?sec|^(run|run_id|trunk_id|status)$", re.IGNORECASE)
+"""Columns that may go with the loss, but only name a run or measure it."""
+_MOST_VALUES = 12
+_LEAST_GAP = 0.005
+_CHANCE = 0.001
 
 
 def find_recipes(runs: pd.DataFrame) -> tuple[list[str], np.ndarray]:
@@ -34,7 +42,10 @@ def find_recipes(runs: pd.DataFrame) -> tuple[list[str], np.ndarray]:
         if not values.any():
             continue
         # Another kind or other data is another recipe at any size. Any other setting may simply follow size.
-        at_any_size = name.endswith(".kind") or (is_label[name] and name.startswith("config.data."))
+        names_one = name.startswith("config.data.") or name.casefold() in ("dataset", "optimizer")
+        at_any_size = name.endswith(".kind") or (is_label[name] and names_one)
+        if is_label[name] and values.max() + 1 == len(runs) and not (at_any_size or is_sweep(runs)):
+            continue  # a name for each run, such as its output folder
         peers = recipes if at_any_size else combine(recipes, nearly_alike if is_label[name] else alike)
         if combine(peers, values).max() > combine(peers).max():
             columns.append(name)
@@ -44,14 +55,69 @@ def find_recipes(runs: pd.DataFrame) -> tuple[list[str], np.ndarray]:
 
 def mixed_recipes(rows: pd.DataFrame) -> str | None:
     """A warning where the runs differ in more than size, length, rate, batch and seed."""
-    names = [name.removeprefix("config.") for name in find_recipes(rows)[0]]
-    if not names:
-        return None
-    first = f'"{names[0]}"' if " " in names[0] else names[0]
-    return (
-        f"The runs differ in {', '.join(names)}, and are fitted together as if that made no difference. "
-        f"Keep one value with --where, or take each alone with --by {first}."
-    )
+    if columns := find_recipes(rows)[0]:
+        names = ", ".join(name.removeprefix("config.") for name in columns)
+        return (
+            f"The runs differ in {names}, and are fitted together as if that made no difference. "
+            f"{_how_to_part(rows[columns[0]])}"
+        )
+    if len(rows) and not is_sweep(rows) and (found := _unnamed_setting(rows[~beaten(rows)])):
+        name, gap = found
+        return (
+            f"Beyond size and length, the loss differs by {gap:.1%} with {name.removeprefix('config.')}. If that is a "
+            f"setting, these are different recipes, and are fitted as one. {_how_to_part(rows[name])}"
+        )
+    return None
+
+
+def _how_to_part(column: pd.Series) -> str:
+    name, value = str(column.name).removeprefix("config."), as_label(column.value_counts().index[0])
+    by, left = (name, name) if re.fullmatch(r"[\w./-]+", name) else (f'"{name}"', f"'{name}'")
+    right = f"'{value}'" if column.dtype.kind == "O" else value
+    return f'Keep one value, as with --where "{left} == {right}", or take each alone with --by {by}.'
+
+
+def _unnamed_setting(rows: pd.DataFrame) -> tuple[str, float] | None:
+    """The column that most surely moves the loss beyond size and length, and the gap between its best and worst value.
+
+    A setting differs from a measurement in having few values, each in several runs. What a quadratic in (ln N, ln D)
+    leaves of ln(loss) is compared between those values by an F-test, in which related rows count once.
+    """
+    n, d, loss = np.log(rows[["params", "tokens", "loss"]].to_numpy(dtype=float)).T
+    n, d = n - n.mean(), d - d.mean()
+    terms = np.column_stack([n**0, n, d, n * n, n * d, d * d])
+    misses = pd.Series(loss - terms @ np.linalg.lstsq(terms, loss)[0])
+    cell, family, found = cells(rows), families(rows), []
+    for name, column in rows.items():
+        if name in NUMERIC or _NO_CAUSE.search(name) or _NOT_A_RECIPE.fullmatch(name):
+            continue
+        values = pd.factorize(column, use_na_sentinel=False)[0]
+        if not 0 < values.max() < min(_MOST_VALUES, len(rows) // 3):
+            continue
+        # A number such as the depth, or a label such as "large", may only say where in the ladder a run lies.
+        differs_in_a_cell = combine(cell, values).max() > cell.max()
+        is_label = column.dtype.kind in "Ob"
+        if differs_in_a_cell or (is_label and all(_overlap(values, axis) for axis in (n, d, n + d, d - n))):
+            chance, gap = _effect(misses.groupby([values, family]).mean())
+            found += [(chance, name, gap)] if chance < _CHANCE and gap > _LEAST_GAP else []
+    return min(found)[1:] if found else None
+
+
+def _overlap(values: np.ndarray, axis: np.ndarray) -> bool:
+    """Whether two of the values have runs on the same stretch of this axis."""
+    ends = pd.Series(axis).groupby(values).agg(["min", "max"]).sort_values("min").to_numpy()
+    return bool((ends[1:, 0] < ends[:-1, 1] + 0.01).any())
+
+
+def _effect(misses: pd.Series) -> tuple[float, float]:
+    """For misses indexed by value and run: the chance that the values' means differ so by luck, and the widest gap."""
+    from scipy.special import fdtrc
+
+    means = misses.groupby(level=0).transform("mean")
+    between = means.index.levshape[0] - 1
+    within = len(misses) - between - 1
+    explained, left = ((means - misses.mean()) ** 2).sum(), ((misses - means) ** 2).sum() + 1e-30
+    return fdtrc(between, within, explained / between * within / left), np.expm1(means.max() - means.min())
 
 
 def _is_setting(column: str) -> bool:

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from cs_scaling.decimals import to_numbers
-from cs_scaling.laws.grouping import contests, settings
+from cs_scaling.laws.grouping import beaten, contests
 from cs_scaling.laws.recipes import mixed_recipes
-from cs_scaling.laws.tables.runs import origin, require
+from cs_scaling.laws.tables.runs import is_sweep, origin, require
 
 _FINISHED = {"done", "finished", "complete", "completed", "success", "succeeded", "successful", "ok"}
 
@@ -96,16 +96,12 @@ def finished_runs(runs: pd.DataFrame, also: Sequence[str] = ()) -> Selection:
 def best_tuned(selection: Selection) -> Selection:
     """For each (N, D), the rate and batch size with the lowest mean loss, with all of its seeds."""
     rows = selection.rows
-    if rows.empty:
+    if rows.empty or not (worse := beaten(rows)).any():
         return selection
-    cell, setting = contests(rows), settings(rows)
-    mean = rows["loss"].groupby(setting).transform("mean")
-    beaten = (mean > mean.groupby(cell).transform("min")).to_numpy()
-    if not beaten.any():
-        return selection
-    return selection.without(beaten, "another rate or batch size did better at this size and length").warn(
-        f"The table holds several rates or batch sizes for {len(set(cell[beaten]))} of its {cell.max() + 1} (N, D) "
-        f"pairs. The best of each is used, which leaves out {beaten.sum()} rows."
+    cell = contests(rows)
+    return selection.without(worse, "another rate or batch size did better at this size and length").warn(
+        f"The table holds several rates or batch sizes for {len(set(cell[worse]))} of its {cell.max() + 1} (N, D) "
+        f"pairs. The best of each is used, which leaves out {worse.sum()} rows."
     )
 
 
@@ -119,13 +115,13 @@ def loss_runs(runs: pd.DataFrame, also: Sequence[str] = ()) -> Selection:
 def seem_diverged(rows: pd.DataFrame) -> np.ndarray:
     """Runs whose loss is half as high again as is typical of the runs with no more parameters and no more tokens."""
     params, tokens, loss = (rows[name].to_numpy() for name in ("params", "tokens", "loss"))
-    smaller, beaten = np.zeros(len(rows)), np.zeros(len(rows))
+    smaller, better = np.zeros(len(rows)), np.zeros(len(rows))
     for other in np.argsort(loss)[:: 1 + len(rows) // 300]:  # an even sample, where there are many
         above = (params >= params[other]) & (tokens >= tokens[other])
         above[other] = False
         smaller += above
-        beaten += above & (loss > 1.5 * loss[other])
-    return beaten > smaller / 2
+        better += above & (loss > 1.5 * loss[other])
+    return better > smaller / 2
 
 
 def without_diverged(selection: Selection) -> Selection:
@@ -140,7 +136,7 @@ def flops_mismatch(rows: pd.DataFrame) -> str | None:
     """A warning where an outside table's FLOPs are far from 6·N·D. A sweep's own are exact, so need none."""
     ratio = rows["flops"] / (6 * rows["params"] * rows["tokens"])
     far = ~ratio.between(1 / 1.5, 1.5)
-    if not far.any() or {"run_id", "trunk_id"} <= set(rows.columns):
+    if not far.any() or is_sweep(rows):
         return None
     times = " to ".join(dict.fromkeys(f"{end:.3g}" for end in (ratio[far].min(), ratio[far].max())))
     return (

@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from cs_scaling.laws import audit, fit, forecast
-from tests.laws.ladders import TRUTH, ladder
+from tests.laws.ladders import TRUTH, chinchilla, ladder
 
 RUNS = ladder(sizes=4, lengths=3)
 
@@ -44,3 +44,37 @@ def test_an_optimizers_second_rate_is_tuned_like_its_first():
     law = fit(swept("config.optimizer.adam_peak_value", [0.01, 0.03]).assign(lr=0.02), resamples=0)
     assert [exclusion.row for exclusion in law.excluded] == list(range(13, 25))
     assert law.coefficients == pytest.approx(TRUTH, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "where"),
+    [
+        ("activation", ["gelu", "relu"], "activation == 'gelu'"),
+        ("Clip (norm)", [1.0, 0.5, 0.1], "'Clip (norm)' == 1"),
+        ("qk_norm", [True, False], "qk_norm == True"),
+    ],
+)
+def test_a_setting_of_any_name_is_found_by_its_effect_and_the_flag_offered_parts_it(column, values, where):
+    runs = swept(column, values).assign(node=lambda runs: runs.index % 5)
+    (warning,) = fit(runs, resamples=0).warnings
+    assert f"differs by {1.02 ** (len(values) - 1) - 1:.1%} with {column}." in warning
+    assert f'--where "{where}"' in warning
+    assert fit(runs, where=where, resamples=0).coefficients == pytest.approx(TRUTH, rel=1e-4)
+
+
+def test_families_are_found_where_none_of_their_sizes_coincide():
+    other = ladder(lambda n, d: 1.03 * chinchilla(n, d), sizes=4, lengths=3, smallest=(3e7, 7e8))
+    runs = pd.concat([RUNS.assign(family="a"), other.assign(family="b")])
+    assert "--by family" in fit(runs, resamples=0).warnings[0]
+
+
+def test_another_dataset_is_another_recipe_even_at_other_sizes():
+    runs = RUNS.assign(dataset=["c4"] * 6 + ["pile"] * 6)
+    assert "--by dataset" in fit(runs, resamples=0).warnings[0]
+
+
+def test_columns_that_follow_size_or_name_a_run_make_no_recipe():
+    runs = swept("config.random_seed", [1, 2])
+    runs.loc[runs["params"] == 4e7, "loss"] *= 1.03  # one unlucky shape
+    names = {"model": runs["params"].map("gpt-{:g}".format), "config.output_dir": runs.index.map("out/{}".format)}
+    assert fit(runs.assign(**names, depth=runs["params"] / 1e7), fixed={"E": 1.7}, resamples=0).warnings == ()

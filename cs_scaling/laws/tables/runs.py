@@ -34,6 +34,11 @@ def origin(runs: pd.DataFrame) -> Origin:
     return Origin(**runs.attrs.get("cs_scaling", {}))
 
 
+def is_sweep(runs: pd.DataFrame) -> bool:
+    """Whether one of our sweeps wrote the table, so that its counts are exact and its settings are all `config.`."""
+    return {"run_id", "trunk_id"} <= set(runs.columns)
+
+
 def load_runs(table: Table, *, columns: Mapping[str, str] | None = None, where: str | None = None) -> pd.DataFrame:
     """Read a table of runs, and give its columns our names.
 
