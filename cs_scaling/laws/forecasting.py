@@ -22,7 +22,7 @@ from cs_scaling.laws.forms.surfaces import Overtraining
 from cs_scaling.laws.grouping import in_step
 from cs_scaling.laws.screening import Exclusion, loss_runs, without_diverged
 from cs_scaling.laws.tables.runs import Table, load_runs, origin
-from cs_scaling.laws.targets import load_targets, target_sizes
+from cs_scaling.laws.targets import are_budgets, load_targets, target_sizes
 from cs_scaling.units import format_count
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ class Forecast:
         return self._rows(*np.reshape(best, (-1, 3)).T)
 
     def _at(self, targets: pd.DataFrame) -> pd.DataFrame:
-        if "params" not in targets:
+        if are_budgets(targets):
             return self.frontier(targets["flops"])
         return self._rows(*target_sizes(targets, self._count))
 

@@ -15,14 +15,22 @@ def load_targets(at: Table, columns: Mapping[str, str] | None = None) -> pd.Data
     """A table with two of params, tokens and flops in every row, or with flops alone."""
     targets = load_sizes(at, columns or {})
     present = [name for name in DERIVED if name in targets]
-    require(targets, [] if present == ["flops"] else ["params", "tokens"])
+    if len(present) < 2 and present != ["flops"]:
+        require(targets, ["params", "tokens"])
+    enough = targets[present].notna().sum(axis=1) >= 2
     for name in reversed(present):
-        if len(bad := targets.index[~targets[name].between(1e-60, 1e60)]):
+        sound = targets[name].between(1e-60, 1e60) | (targets[name].isna() & enough)
+        if len(bad := targets.index[~sound]):
             raise InputError(
                 f"{origin(targets).source}, {list_rows(bad + 1)}: {name} is not a positive number. "
                 "Each run to predict needs two of params, tokens and flops."
             )
     return targets
+
+
+def are_budgets(targets: pd.DataFrame) -> bool:
+    """Whether the targets give compute alone, and so ask for the best run."""
+    return "params" not in targets and "tokens" not in targets
 
 
 def targets_by_group(targets: pd.DataFrame, runs: pd.DataFrame, by: str) -> dict[str, pd.DataFrame]:
@@ -40,13 +48,11 @@ def targets_by_group(targets: pd.DataFrame, runs: pd.DataFrame, by: str) -> dict
 
 def target_sizes(targets: pd.DataFrame, count: FlopCount) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Params, tokens and flops. The one that was not given follows from the fitted table's count, not from 6·N·D."""
-    params, tokens, flops = targets[["params", "tokens", "flops"]].to_numpy().T
-    derived = {name for name, source in origin(targets).columns.items() if source == DERIVED.get(name)}
-    if "flops" in derived:
-        flops = count.per_token(params) * tokens
-    if "tokens" in derived:
-        tokens = flops / count.per_token(params)
-    if "params" in derived:
+    params, tokens, flops = targets.reindex(columns=["params", "tokens", "flops"]).to_numpy(dtype=float).T
+    if (blank := np.isnan(params)).any():
+        sizes = flops / (6 * tokens)
         for _ in range(50):  # the cost of a token is nearly proportional to the size, so this converges
-            params = params * flops / (count.per_token(params) * tokens)
-    return params, tokens, flops
+            sizes = sizes * flops / (count.per_token(sizes) * tokens)
+        params = np.where(blank, sizes, params)
+    tokens = np.where(np.isnan(tokens), flops / count.per_token(params), tokens)
+    return params, tokens, np.where(np.isnan(flops), count.per_token(params) * tokens, flops)

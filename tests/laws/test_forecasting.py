@@ -147,6 +147,13 @@ def test_a_target_is_completed_by_the_tables_own_count_of_flops():
         np.testing.assert_allclose(forecast(runs, whole[given], law="chinchilla").predictions[whole.columns], whole)
 
 
+def test_so_is_a_blank_cell_where_each_target_gives_another_two():
+    runs = ladder(sizes=4, lengths=3).eval("flops = 12 * params * tokens")
+    mixed = {"params": [None, 1e9, 1e9], "tokens": [1e10, None, 1e10], "flops": [1.2e20, 1.2e20, None]}
+    found = forecast(runs, mixed, law="chinchilla").predictions
+    np.testing.assert_allclose(found[["params", "tokens", "flops"]], [[1e9, 1e10, 1.2e20]] * 3)
+
+
 def test_a_target_without_a_size_is_refused_and_not_skipped():
     with pytest.raises(InputError, match="row 2: params is not a positive number"):
         forecast(ladder(), {"params": [1e9, None], "tokens": [1e10, 1e10]})

@@ -48,16 +48,17 @@ def load_runs(table: Table, *, columns: Mapping[str, str] | None = None, where: 
     """
     chosen = dict(columns or {})
     cells, before = _cells(table, chosen)
-    runs = _interpreted(cells, before, chosen)
+    runs = _interpreted(cells, before, chosen, derive=True)
     return _where(runs, where) if where else runs
 
 
 def load_sizes(table: Table, columns: Mapping[str, str]) -> pd.DataFrame:
-    """Read runs whose losses don't matter. Choices of column made for another table apply where this one has them."""
+    """Read the sizes that a table gives, and derive none. Choices of column apply where it has those columns."""
     cells, before = _cells(table, columns)
     losses = [name for name in cells.columns if (match := recognise(name)) and match.ours == "loss"]
     chosen = {ours: name for ours, name in columns.items() if ours in DERIVED and find_column(name, cells.columns)}
-    return _interpreted(cells.rename(columns={name: f"{name} (unused)" for name in losses}), before, chosen)
+    cells = cells.rename(columns={name: f"{name} (unused)" for name in losses})
+    return _interpreted(cells, before, chosen, derive=False)
 
 
 def _where(runs: pd.DataFrame, condition: str) -> pd.DataFrame:
@@ -77,15 +78,16 @@ def _some_values(column: pd.Series, limit: int = 8) -> str:
     return ", ".join(repr(label[:60]) for label in labels[:limit]) + more or "none"
 
 
-def _interpreted(cells: pd.DataFrame, before: Origin, chosen: Mapping[str, str]) -> pd.DataFrame:
+def _interpreted(cells: pd.DataFrame, before: Origin, chosen: Mapping[str, str], *, derive: bool) -> pd.DataFrame:
     if cells.empty:
         raise InputError(f"{before.source}: the table has no rows. It needs a header, then one run to a row.")
     matches, notes = match_columns(list(cells.columns), chosen, before.source)
     runs = typed(cells, matches, before.source)
     used = {match.ours: before.columns.get(match.theirs, match.theirs) for match in matches}
-    if chosen.keys() & {"params", "tokens", "flops"}:  # what followed from the old choice must follow from the new
+    if not derive or chosen.keys() & DERIVED.keys():  # what followed from the old choice must follow from the new
         runs = runs.drop(columns=[name for name, rule in DERIVED.items() if used.get(name) == rule])
-    used |= _complete(runs)
+    if derive:
+        used |= _complete(runs)
     if before.columns and "loss" not in chosen:
         notes = before.notes
     runs.attrs = {"cs_scaling": asdict(Origin(before.source, used, notes))}
