@@ -9,7 +9,7 @@ import pandas as pd
 from cs_scaling.laws.forms.frontiers import isoflop_minima
 from cs_scaling.laws.grouping import RATE_TOLERANCE, batch_column, cells, count_levels, in_step, levels, settings
 from cs_scaling.laws.recipes import mixed_recipes
-from cs_scaling.laws.screening import Selection, flops_mismatch
+from cs_scaling.laws.screening import Selection, flops_mismatch, missing_units
 from cs_scaling.units import format_count
 
 
@@ -163,6 +163,8 @@ def repeated_data(study: Study) -> Iterator[Finding]:
 
 
 def consistency(study: Study) -> Iterator[Finding]:
+    if message := missing_units(study.best):
+        yield Finding("consistency", message, "Add the unit, or write the counts in full.")
     if message := flops_mismatch(study.best):
         yield Finding("consistency", message, "Name the right columns with --column, or state the convention.")
     if message := mixed_recipes(study.finished.rows):

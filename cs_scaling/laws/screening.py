@@ -109,7 +109,9 @@ def loss_runs(runs: pd.DataFrame, also: Sequence[str] = ()) -> Selection:
     """The rows for a law of the loss in N and D."""
     finished = finished_runs(runs, also)
     selection = best_tuned(finished)
-    return selection.warn(flops_mismatch(selection.rows)).warn(mixed_recipes(finished.rows))
+    for doubt in (missing_units(selection.rows), flops_mismatch(selection.rows), mixed_recipes(finished.rows)):
+        selection = selection.warn(doubt)
+    return selection
 
 
 def seem_diverged(rows: pd.DataFrame) -> np.ndarray:
@@ -130,6 +132,17 @@ def without_diverged(selection: Selection) -> Selection:
     listed = list_rows(selection.rows.index[diverged] + 1)
     selection = selection.without(diverged, "loss is far above that of smaller runs, so the run seems to have failed")
     return selection.warn(f"The loss in {listed} is far above that of smaller runs, and is left out.")
+
+
+def missing_units(rows: pd.DataFrame) -> str | None:
+    """A warning where an outside table's counts are so small that they must be in millions or billions."""
+    small = [name for name in ("params", "tokens") if rows[name].median() < 2000]
+    if not small or is_sweep(rows):
+        return None
+    return (
+        f"{small[0]} is only {rows[small[0]].min():.4g} to {rows[small[0]].max():.4g}. If the table counts in millions "
+        'or billions, budgets and allocations are wrong: give the unit in the header, as in "params (M)".'
+    )
 
 
 def flops_mismatch(rows: pd.DataFrame) -> str | None:

@@ -116,6 +116,12 @@ def test_flops_far_from_six_n_d_are_a_warning_unless_they_are_a_sweeps_own():
     assert not fit(runs.assign(run_id=range(25), trunk_id=range(25)), resamples=0).warnings
 
 
+def test_counts_in_billions_are_a_warning_until_the_header_says_so():
+    runs = ladder().eval("tokens = tokens / 1e9")
+    assert said(fit(runs, resamples=0), "tokens is only 0.5 to 8.")
+    assert not fit(runs.rename(columns={"tokens": "tokens (B)"}), resamples=0).warnings
+
+
 def test_mixing_recipes_is_a_warning():
     runs = pd.concat([ladder().assign(**{"config.optimizer.kind": kind}) for kind in ("adamw", "muon")])
     assert said(fit(runs, resamples=0), "--by optimizer.kind")
