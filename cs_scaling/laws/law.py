@@ -129,8 +129,9 @@ class Law:
         sizes = self.form.outputs(self.draws.values, {"flops": flops})["params"]
         return Allocation(flops, **best, params_interval=self.draws.interval(sizes))
 
+    @cached_property
     def backtest(self) -> pd.DataFrame:
-        """Refit to the smaller runs and predict the larger, in up to four folds.
+        """The errors on larger runs of the law refitted to the smaller, in up to four folds.
 
         The columns are those of `residuals`, with `fold` and `reach`: a run's size over the largest that its fold saw.
         """

@@ -87,7 +87,7 @@ def test_a_senseless_allocation_is_refused(law, request_):
 def test_a_backtest_does_not_see_the_runs_that_it_predicts():
     runs = ladder()
     runs.loc[24, "loss"] *= 1.1
-    largest = fit(runs, objective="log_squares", resamples=0).backtest().loc[24]
+    largest = fit(runs, objective="log_squares", resamples=0).backtest.loc[24]
     assert largest["error"].tolist() == pytest.approx([1 / 1.1 - 1] * 4, abs=1e-6)
     assert largest["reach"].tolist() == [2, 4, 16, 32]
 

@@ -175,7 +175,7 @@ def test_a_law_of_ones_own_allocates_backtests_and_forecasts():
     runs = ladder(sizes=4, lengths=3)
     law = fit(runs, own, resamples=0)
     assert law.allocate(1e22).params == pytest.approx(best_size(1e22), rel=1e-3)
-    assert law.backtest()["error"].abs().max() < 1e-5
+    assert law.backtest["error"].abs().max() < 1e-5
     predicted = forecast(runs, {"params": [1e9], "tokens": [1e10]}, law=own).predictions
     assert predicted["loss"][0] == pytest.approx(chinchilla(1e9, 1e10), rel=1e-4)
 
