@@ -22,7 +22,7 @@ def audit(
 def _show(result: tables.Result) -> None:
     from cs_scaling.laws.screening import list_rows
 
-    print(f"{result['n_runs']} finished runs. Findings: {len(result['findings'])}")
+    print(f"Finished runs: {result['n_runs']}. Findings: {len(result['findings'])}")
     for finding in result["findings"]:
         rows = f"\n  See {list_rows(finding['rows'])}." if finding["rows"] else ""
         print(f"\n{finding['check']}: {finding['message']}{rows}\n  To do: {finding['advice']}")
