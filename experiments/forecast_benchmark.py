@@ -2,7 +2,7 @@
 
     python -m experiments.forecast_benchmark
 
-The method's constants were chosen with these studies in view. So the last table chooses them again from a grid, each
+The method's constants were chosen with these studies in view. So the second table chooses them again from a grid, each
 time without the studies of one source, and scores that source alone.
 """
 
@@ -51,6 +51,16 @@ def benchmark(folder):
     return pd.DataFrame(scores).T
 
 
+def size_shifts(folder):
+    """For each study's largest budget, the best size found from all its runs, over that found from the smaller."""
+    shifts = {}
+    for study, seen, hidden in splits(folder):
+        budget = hidden["flops"].max()
+        before, after = (forecast(runs).allocate(budget).params for runs in (seen, pd.concat([seen, hidden])))
+        shifts[study] = after / before
+    return pd.Series(shifts)
+
+
 def candidates():
     """Every set of forms with every set of emphases, with and without the standard fit, at each sharpness and floor."""
     form_sets = [forms for count in range(1, 5) for forms in itertools.combinations(FORMS, count)]
@@ -91,3 +101,4 @@ if __name__ == "__main__":
         table = measure(studies_folder())
         table.loc["overall"] = overall(table)
         print(f"\n{title}\n{table.to_string(float_format='{:.2%}'.format)}", flush=True)
+    print(f"\nHow the best size moves once the hidden runs are known\n{size_shifts(studies_folder()).to_string()}")

@@ -1,5 +1,6 @@
 """`cs-scaling forecast`."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,7 +38,7 @@ def forecast(
     Without --at or --budget, predicts the best run at ten times the largest one's compute.
     """
     from cs_scaling import laws
-    from cs_scaling.laws.targets import load_targets, targets_by_group
+    from cs_scaling.laws.targets import are_budgets, load_targets, targets_by_group
 
     budgets = [tables.amount("--budget", text) for text in budget or ()]
     if write_grid and (len(budgets) != 1 or by):
@@ -62,10 +63,11 @@ def forecast(
         big = write_forecast(found, rows, plan_behind(rows, recipe), budgets[0], write_grid)
         return found.to_dict() | {"grid": big.to_dict(), "warnings": [*found.warnings, *big.warnings]}
 
-    tables.print_results(tables.analyse_each(groups, by, analyse), by, as_json, _show)
+    allocates = at is None or bool(budgets) or are_budgets(wanted)
+    tables.print_results(tables.analyse_each(groups, by, analyse), by, as_json, partial(_show, allocates=allocates))
 
 
-def _show(result: tables.Result) -> None:
+def _show(result: tables.Result, *, allocates: bool) -> None:
     print(f"From {result['n_runs']} runs: {result['method']}\n")
     print_table(
         ("params", "tokens", "FLOPs", "loss", "90% range", "reach"),
@@ -75,6 +77,8 @@ def _show(result: tables.Result) -> None:
             for run in result["predictions"]
         ],
     )  # fmt: skip
+    if allocates:
+        print("The range is for the loss alone. A budget's best size is untested, and may be off by a factor of 2.")
     if folds := result["backtest"]["folds"]:
         print("\nBacktest: fit the smaller runs, and predict the others.")
         print_table(

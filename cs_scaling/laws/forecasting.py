@@ -40,7 +40,8 @@ class Forecast:
     `predictions` has a row for each run asked about, then one for each budget: `params`, `tokens`, `flops`, `loss`,
     the 90% range `low` to `high`, and `reach`, its compute over the largest fitted run's. `backtest` has a row for
     each run hidden in each `fold`: its sizes, `observed`, `predicted`, `error` and `reach`.
-    `ensemble` is internal, and may change.
+    The range is for the loss alone: the best size for a budget is much less certain. `ensemble` is internal, and may
+    change.
     """
 
     ensemble: Ensemble
@@ -212,7 +213,8 @@ def forecast(
     parts = [] if targets is None else [result._at(targets)]
     parts += [result.frontier(asked)] if asked else []
     result = replace(result, predictions=pd.concat(parts, ignore_index=True))
-    return replace(result, warnings=(*selection.warnings, *_doubts(result, bool(asked))))
+    first_budget = 0 if targets is None or are_budgets(targets) else len(targets)
+    return replace(result, warnings=(*selection.warnings, *_doubts(result, result.predictions[first_budget:])))
 
 
 def _enough(form: Formula, rows: pd.DataFrame) -> bool:
@@ -259,7 +261,8 @@ def _backtest(trials: Sequence[Trial], weights: np.ndarray) -> pd.DataFrame:
     return pd.concat(tables) if tables else pd.DataFrame(columns=columns, dtype=float)
 
 
-def _doubts(result: Forecast, allocates: bool) -> Iterator[str]:
+def _doubts(result: Forecast, allocated: pd.DataFrame) -> Iterator[str]:
+    """What to doubt. `allocated` are the predictions whose size was chosen for a budget."""
     folds, reach = result.folds, result.predictions["reach"].max()
     yield from poor_fit("the forecast", result.mean_error)
     if folds.empty:
@@ -276,15 +279,28 @@ def _doubts(result: Forecast, allocates: bool) -> Iterator[str]:
         )
     if len(folds) and reach > 3 * folds["reach"].max():
         yield (
-            f"The forecast reaches {reach:,.0f} times the largest run's compute, and the backtest only "
+            f"The forecast reaches {format_count(reach)} times the largest run's compute, and the backtest only "
             f"{folds['reach'].max():.3g} times. The range assumes that errors keep growing at the same rate."
         )
     if not _splits_budgets(result.ensemble):
-        kept = " Budgets keep the best run's tokens per parameter." if allocates else ""
+        kept = " Budgets keep the best run's tokens per parameter." if len(allocated) else ""
         yield f"This forecast cannot tell the effect of size from that of length; train 3 sizes at 3 lengths.{kept}"
+    else:
+        yield from _untried_shape(result.runs, allocated)
     runs = result.runs
     # Where unique_tokens equals tokens throughout, the table does not say how much data there is.
     if "unique_tokens" in runs and runs["unique_tokens"].ne(runs["tokens"]).any():
         unique = runs["unique_tokens"].max()
         if result.predictions["tokens"].max() > unique:
             yield f"The forecast needs more than the {format_count(unique)} unique tokens, and ignores repeats."
+
+
+def _untried_shape(runs: pd.DataFrame, allocated: pd.DataFrame) -> Iterator[str]:
+    tried, chosen = (table["tokens"] / table["params"] for table in (runs, allocated))
+    if len(outside := chosen[~chosen.between(tried.min(), tried.max())]):
+        ratio = outside.iloc[0]
+        yield (
+            f"The best size is a guess: it has {ratio:.3g} tokens per parameter, and the runs have {tried.min():.3g} "
+            f"to {tried.max():.3g}. Add {'shorter runs of larger' if ratio < tried.min() else 'longer runs of smaller'}"
+            " models."
+        )

@@ -28,6 +28,7 @@ def test_text_shows_the_backtest_and_how_far_the_forecast_reaches(cli, table):
     out = cli("forecast", *table, "--law", "chinchilla")[1]
     assert "10× the largest run" in out
     assert "15      1       2×" in out
+    assert "best size is untested" in out
 
 
 def test_each_group_predicts_its_own_targets(cli, tmp_path):

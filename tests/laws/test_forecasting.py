@@ -45,6 +45,13 @@ def test_reaching_far_past_the_backtest_is_a_warning(exact):
     assert "and the backtest only 32 times" in exact.warnings[0]
 
 
+def test_a_best_size_unlike_any_run_is_called_a_guess(exact):
+    short = ladder(sizes=3, lengths=3, smallest=(2e8, 5e8))
+    warning = forecast(short, {"flops": 1e20}, law="chinchilla").warnings[-1]
+    assert f"{1e20 / 6 / best_size(1e20) ** 2:.3g} tokens per parameter, and the runs have 0.625 to 10." in warning
+    assert not any("is a guess" in warning for warning in exact.warnings)
+
+
 def test_the_form_that_backtests_best_gets_the_weight():
     def coupled(n, d):
         return 1.5 + (9e3 / n**0.5 + 4e4 / d**0.45) ** 0.5
