@@ -4,7 +4,8 @@ import queue
 import re
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Protocol, Self
@@ -82,17 +83,16 @@ def check_installed(execution: ExecutionConfig) -> None:
         import_extra("wandb", "wandb")
 
 
-@dataclass
+@dataclass(eq=False)
 class Track:
     """One job's metrics on their way out."""
 
     need: Need
     warn: Callable[[str], None]
-    writers: dict[str, Writer] = field(default_factory=dict)
     closed: bool = False
 
 
-_Letter = tuple[Track, Callable[[Writer], None], threading.Event]
+_Letter = tuple[Track, Callable[[Writer], None], bool, threading.Event]
 
 
 class Tracker:
@@ -106,22 +106,29 @@ class Tracker:
     def end(self) -> None:
         self._letters.put(None)
 
-    def send(self, track: Track, task: Callable[[Writer], None], wait: bool = False) -> None:
+    def send(self, track: Track, task: Callable[[Writer], None], last: bool = False) -> None:
+        """A track's last task is waited for, and its writer is then closed."""
         if not self._dropped:
-            self._letters.put((track, task, done := threading.Event()))
-            if wait and not done.wait(PATIENCE_SECONDS):
+            self._letters.put((track, task, last, done := threading.Event()))
+            if last and not done.wait(PATIENCE_SECONDS):
                 self._drop(track, f"no answer in {PATIENCE_SECONDS:g} seconds")
 
     def _serve(self) -> None:
-        for track, task, done in iter(self._letters.get, None):
+        writers: dict[Track, Writer] = {}
+        for track, task, last, done in iter(self._letters.get, None):
             try:
                 if not self._dropped:
-                    if self._name not in track.writers:
-                        track.writers[self._name] = self._open(track.need)
-                    task(track.writers[self._name])
+                    if track not in writers:
+                        writers[track] = self._open(track.need)
+                    task(writers[track])
+                    if last:
+                        writers.pop(track).close()
             except Exception as error:
                 self._drop(track, f"{type(error).__name__}: {error}"[:200])
             done.set()
+        for writer in writers.values():  # left to Python's exit, a writer's queue can block it
+            with suppress(Exception):
+                writer.close()
 
     def _drop(self, track: Track, cause: str) -> None:
         self._dropped = True
@@ -153,12 +160,11 @@ class Trackers:
     def close(self, track: Track, scores: Columns) -> None:
         named = {f"final/{name}": value for name, value in scores.items() if isinstance(value, int | float)}
 
-        def close(writer: Writer) -> None:
+        def log_scores(writer: Writer) -> None:
             if named and not track.need.stop:
                 writer.log(track.need.cell.facts.steps, named)
-            writer.close()
 
         if not track.closed:
             track.closed = True
             for tracker in self._trackers:
-                tracker.send(track, close, wait=True)
+                tracker.send(track, log_scores, last=True)

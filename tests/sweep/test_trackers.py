@@ -66,14 +66,16 @@ def test_a_tracker_that_fails_stops_no_run(bench):
     assert warning.startswith("TensorBoard failed (NotADirectoryError")
 
 
-def test_a_tracker_that_hangs_stops_no_run(bench, monkeypatch):
-    relief = threading.Event()
+def test_a_tracker_that_hangs_stops_no_run_and_is_closed_once_it_wakes(bench, monkeypatch):
+    relief, closed, close = threading.Event(), threading.Event(), trackers.TensorBoard.close
+    monkeypatch.setattr(trackers.TensorBoard, "close", lambda self: (close(self), closed.set()))
     monkeypatch.setattr(trackers.TensorBoard, "log", lambda *_: relief.wait())
     monkeypatch.setattr(trackers, "PATIENCE_SECONDS", 0.2)
     launched = bench.sweep({"seed": [1, 2]}, {"tensorboard": True})
     relief.set()
     assert totals(launched) == [6, 12]
     assert "no answer in 0.2 seconds" in launched.warnings[0]
+    assert closed.wait(60)
 
 
 @pytest.mark.parametrize(
