@@ -2,7 +2,9 @@
 
 import hashlib
 import inspect
+import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -57,8 +59,10 @@ class RolloutRunner(FunctionRunner[RolloutConfig]):
 def _policy_meaning(name: str) -> list[str]:
     """The policy's name and its module's source, so that editing it, or what it calls there, makes a new run."""
     policy = find_policy(name)
+    # A partial's own module is functools; what it binds is written where it is named.
+    module = sys.modules[name.partition(":")[0]] if isinstance(policy, partial) else inspect.getmodule(policy)
     try:
-        source = inspect.getsource(inspect.getmodule(policy) or policy)
+        source = inspect.getsource(module or policy)
     except (OSError, TypeError):
         try:
             source = inspect.getsource(policy)  # a notebook has no source, but its cells do

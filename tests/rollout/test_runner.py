@@ -99,3 +99,14 @@ def test_a_worker_runs_a_policy_from_a_plugin_and_editing_it_makes_a_new_run(tmp
     assert plan(tmp_path, base, plugins=plugins).cells[0].facts.run_id != runs["run_id"][0]
     with pytest.raises(InputError, match="has no function may_begin"):
         plan(tmp_path, base | {"may_start": "eager_policy:may_begin"}, plugins=plugins)
+
+
+def test_editing_what_a_partial_binds_makes_a_new_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+
+    def run_id(bound):
+        (tmp_path / "bound_policy.py").write_text(f"from functools import partial\nmay_start = partial(max, {bound})\n")
+        base, plugins = {"may_start": "bound_policy:may_start"}, [str(tmp_path / "bound_policy.py")]
+        return plan(tmp_path, base, plugins=plugins).cells[0].facts.run_id
+
+    assert run_id(1) != run_id(10)
