@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import Field, model_validator
 
 from cs_scaling.config.base import Config, Count, Number, Positive, Whole
 from cs_scaling.config.kinds import Kinds
@@ -45,9 +45,6 @@ class TransformerConfig(Config):
     """The width at which `mup` and `completep` equal `standard`."""
     base_num_hidden_layers: Count | None = None
     """The depth at which `completep` equals `mup`."""
-
-    # Unchecked, since sizing counts the weights of shapes with no layers.
-    model_copy = BaseModel.model_copy  # type: ignore[pydantic-field]
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

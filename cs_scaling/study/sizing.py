@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+from cs_scaling.config.base import unchecked
 from cs_scaling.config.models import TransformerConfig
 from cs_scaling.errors import InputError
 from cs_scaling.runner import Columns
@@ -102,7 +103,7 @@ def _models(params: float, vocab_size: int, width: int, family: Family) -> Itera
     )
 
     def model(depth: int, mlp: int | None) -> TransformerConfig:
-        return narrow.model_copy(update={"num_hidden_layers": depth, "intermediate_size": mlp})
+        return unchecked(narrow, num_hidden_layers=depth, intermediate_size=mlp)
 
     usual = family.intermediate_size
     if usual is None and (family.mlp_ratio != MLP_RATIO or narrow.mlp_size % unit):
