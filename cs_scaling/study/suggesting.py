@@ -120,6 +120,11 @@ def suggest(
     chosen = sorted((candidates[index] for index in choice.chosen), key=lambda cell: cell.facts.flops)
     table = pd.DataFrame([cell.facts.columns | {"flops": cell.facts.flops} for cell in chosen])
     warnings = [*recipe.warnings]
+    if aim.nearly_as_good is None:
+        warnings.append(
+            "These runs cannot tell the effect of size from that of length, so the target and the errors are guesses. "
+            "Train 3 sizes at 3 lengths first."
+        )
     if unfinished := sum(standing.result is None for standing in surveyed.standings):
         warnings.append(f"{unfinished} of the grid's runs are not finished, and are left out of the new grid.")
     result = Suggestion(

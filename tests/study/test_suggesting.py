@@ -36,6 +36,11 @@ def test_the_written_grid_costs_what_was_said_and_narrows_the_forecast(swept, cl
         assert run["lr"] == pytest.approx(lawful.best_rate(run["params"]), rel=0.01)
 
 
+def test_runs_of_one_size_give_a_suggestion_with_a_warning(swept, tmp_path):
+    found = suggest(lawful.grid(), 1e17, tmp_path / "next.yaml", out=swept[0] / "runs", where="params < 15e6")
+    assert ["the errors are guesses" in warning for warning in found.warnings] == [True]
+
+
 def test_a_grid_that_has_not_run_or_a_budget_that_buys_nothing_is_refused(swept, tmp_path):
     with pytest.raises(InputError, match="Sweep it first"):
         suggest(lawful.grid(), BUDGET, tmp_path / "next.yaml", out=tmp_path)
