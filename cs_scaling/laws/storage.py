@@ -4,14 +4,13 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from cs_scaling.errors import InputError
-from cs_scaling.files import read_text, write_atomically
+from cs_scaling.files import read_text, typed_path, write_atomically
 from cs_scaling.laws.bootstrap import Draws
 from cs_scaling.laws.forms import make_form
 from cs_scaling.laws.forms.custom import Custom
@@ -41,7 +40,7 @@ def save_law(law: Law, path: str | os.PathLike[str]) -> None:
         "resamples": {name: values.tolist() for name, values in law.draws.values.items()},
     }
     strict = json.loads(json.dumps(content, default=float), parse_constant=lambda _: None)  # JSON has no NaN
-    target = Path(path).expanduser()
+    target = typed_path(path)
     if target.is_dir():
         raise InputError(f"{path}: that is a folder. Name a file, such as law.json.")
     write_atomically(target, json.dumps(strict, indent=1) + "\n")
@@ -64,7 +63,7 @@ def load_law(path: str | os.PathLike[str], *, function: Callable[..., Any] | Non
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The file's content. Its version is checked before anything else, since a newer one may hold anything."""
-    text = read_text(Path(path).expanduser(), MAX_BYTES)
+    text = read_text(typed_path(path), MAX_BYTES)
     try:
         saved = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cs_scaling.errors import InputError
+from cs_scaling.files import typed_path
 from cs_scaling.report.record import Expected, Record, fingerprint, page_hash
 from cs_scaling.sweep.folder import open_sweeps
 from cs_scaling.sweep.plan import Plan
@@ -51,7 +52,7 @@ def write_report(
     `by` names the column that tells recipes apart. `budget` is the compute to plan for, by default ten times the
     largest run's. A sweep's folder also gives its loss curves and its task's own sections.
     """
-    target = Path(path).expanduser()
+    target = typed_path(path)
     if target.is_dir() or target.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path}: a report is one HTML file. Give a name such as report.html.")
     from cs_scaling.report.page import write_page
@@ -81,7 +82,7 @@ def load_curves(sweep: str | os.PathLike[str]) -> pd.DataFrame:
 
 def holds_sweeps(path: Path) -> bool:
     """Whether this is a sweep's own folder, or the root of some."""
-    path = path.expanduser()
+    path = typed_path(path)
     return (path / "plan.json").is_file() or (path.is_dir() and any(path.glob("*/plan.json")))
 
 

@@ -1,7 +1,6 @@
 """How long each response takes, in the order in which they start."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from cs_scaling.config.rollout import (
     RolloutConfig,
 )
 from cs_scaling.errors import InputError
+from cs_scaling.files import typed_path
 from cs_scaling.rollout.length_files import read_lengths
 
 _BLOCK = 4000
@@ -23,7 +23,7 @@ _LONGEST = 1e100  # so that no sum of times overflows
 def measured(lengths: MeasuredLengths) -> np.ndarray:
     """The measured lengths, as times."""
     if isinstance(lengths, FileLengths):
-        values = read_lengths(Path(lengths.path).expanduser(), lengths.column)
+        values = read_lengths(typed_path(lengths.path), lengths.column)
     else:
         assert isinstance(lengths, ArrayLengths)
         values = np.array(lengths.values)

@@ -11,6 +11,7 @@ import pandas as pd
 
 from cs_scaling.config.base import digest
 from cs_scaling.config.rollout import FileLengths, MeasuredLengths, RolloutConfig
+from cs_scaling.files import typed_path
 from cs_scaling.plots.section import Section
 from cs_scaling.rollout.glimpses import glimpses
 from cs_scaling.rollout.lengths import measured, too_few
@@ -32,7 +33,7 @@ class RolloutRunner(FunctionRunner[RolloutConfig]):
             meaning[name] = meaning[name] and _policy_meaning(meaning[name])
         if not isinstance(lengths, MeasuredLengths):
             return Facts(digest("rollout", meaning, lengths))
-        if isinstance(lengths, FileLengths) and self.setting.dry_run and not Path(lengths.path).expanduser().exists():
+        if isinstance(lengths, FileLengths) and self.setting.dry_run and not typed_path(lengths.path).exists():
             missing = f"{lengths.path} is not here, so its lengths were not checked."
             return Facts(digest("rollout", meaning, lengths, lengths.path, lengths.column), warnings=(missing,))
         if lengths not in self._measured:

@@ -19,7 +19,7 @@ from cs_scaling.data.paths import MissingFiles
 from cs_scaling.data.sources import shared_vocabulary, sources_of
 from cs_scaling.data.vocabulary import Vocabulary
 from cs_scaling.errors import InputError, did_you_mean
-from cs_scaling.files import scratch_beside, write_atomically
+from cs_scaling.files import scratch_beside, typed_path, write_atomically
 from cs_scaling.runner import WEIGHTS, Result, Setting
 from cs_scaling.sweep.folder import load_plan
 from cs_scaling.sweep.store import DEFAULT_ROOT, Store
@@ -52,7 +52,7 @@ def export_run(
     for its run with the lowest loss.
     """
     store, run_id = _find(str(run), Path(runs))
-    folder = Path(out or run_id).expanduser()
+    folder = typed_path(out or run_id)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists, and is left as it is. Give --out a new or an empty folder.")
     result, config = _exportable(store, run_id)
@@ -70,7 +70,7 @@ def export_run(
 
 
 def _find(run: str, root: Path) -> tuple[Store, str]:
-    path = Path(os.path.realpath(os.path.expanduser(run)))  # noqa: PTH111 - pathlib's raises for an unknown user
+    path = Path(os.path.realpath(typed_path(run)))
     if os.path.isfile(path / "plan.json"):  # noqa: PTH113 - pathlib's raises for a long name
         store = Store(path.parent)
         return store, _best_of(store, path.name)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cs_scaling.config.training import TrainingConfig
+from cs_scaling.files import typed_path
 from cs_scaling.study.doubts import repeated_data, unlike_scores
 from cs_scaling.study.drafting import Drafted, Drafter, count_drafts, wishes
 from cs_scaling.study.tuning import Tuner
@@ -65,7 +66,7 @@ def _portable_plugins(grid: Grid) -> Iterator[str]:
     for name in filter(None, [*grid.file.plugins, own_task]):
         file = getattr(sys.modules.get(name), "__file__", None)
         if name.endswith(".py"):
-            yield str(grid.folder / Path(name).expanduser())
+            yield str(grid.folder / typed_path(name))
         elif file and Path(file).parent == grid.folder and name != "__main__":
             yield file
         elif name != own_task:

@@ -13,6 +13,7 @@ import pandas as pd
 
 from cs_scaling.config.models import TransformerConfig
 from cs_scaling.errors import InputError
+from cs_scaling.files import typed_path
 from cs_scaling.laws import forecast, load_runs
 from cs_scaling.laws.allocation import Allocation
 from cs_scaling.laws.arguments import positive
@@ -128,7 +129,7 @@ def suggest(
     if unfinished := sum(standing.result is None for standing in surveyed.standings):
         warnings.append(f"{unfinished} of the grid's runs are not finished, and are left out of the new grid.")
     result = Suggestion(
-        loaded.folder / f"{loaded.file.name}-next.yaml" if path is None else Path(path).expanduser(),
+        loaded.folder / f"{loaded.file.name}-next.yaml" if path is None else typed_path(path),
         table[["params", "tokens", "flops", "lr", "batch_tokens"]],
         cost(choice.chosen),
         aim,

@@ -10,6 +10,7 @@ import numpy as np
 from cs_scaling.config.climate import CHANNELS, TARGETS, CnnLstmConfig
 from cs_scaling.data.climate.samples import Standardisation
 from cs_scaling.errors import InputError
+from cs_scaling.files import typed_path
 from cs_scaling.runner import WEIGHTS
 from cs_scaling.tasks.base import CARD
 from cs_scaling.tasks.climate.task import CARD_FORMAT, flat_emulator
@@ -39,7 +40,7 @@ class Emulator:
 
 def load_emulator(run: str | Path) -> Emulator:
     """The emulator in a run's folder, `runs/store/<run_id>`, or in a copy of its weights folder."""
-    run = Path(run).expanduser()
+    run = typed_path(run)
     folder = next((place for place in (run, run / "result" / WEIGHTS) if (place / CARD).exists()), None)
     if folder is None:
         raise InputError(f"{run}: holds no emulator. Give the folder of a finished climate run that kept its weights.")

@@ -15,6 +15,7 @@ from cs_scaling.data.climate.samples import Samples, Shape, Splits, Standardisat
 from cs_scaling.data.climate.synthetic import synthesise, training_shape
 from cs_scaling.data.order import key_of, permute
 from cs_scaling.errors import InputError
+from cs_scaling.files import typed_path
 
 PAPER_SHAPE = Shape(726, TIME_STEPS, 96, 144)
 SYNTHETIC = "The climate data is synthetic: it comes from a toy planet, and its scores say nothing about ClimateBench."
@@ -93,11 +94,11 @@ def open_dataset(config: ClimateData, cache: Cache) -> Dataset:
 
 
 def _paths(config: ClimateFiles) -> dict[str, Path]:
-    path = Path(config.path).expanduser()
+    path = typed_path(config.path)
     paths = {"train": path / "train.npz" if path.is_dir() else path}
     for split, given in (("validation", config.validation), ("test", config.test)):
         if given is not None:
-            paths[split] = Path(given).expanduser()
+            paths[split] = typed_path(given)
         elif (path / f"{split}.npz").exists():
             paths[split] = path / f"{split}.npz"
     return paths

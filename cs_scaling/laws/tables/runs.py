@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from cs_scaling.errors import InputError, did_you_mean
+from cs_scaling.files import typed_path
 from cs_scaling.laws.tables.columns import ESSENTIAL, find_column, match_columns, recognise
 from cs_scaling.laws.tables.read import check_size, read_cells
 from cs_scaling.laws.tables.values import as_label, typed
@@ -127,7 +128,7 @@ def require(runs: pd.DataFrame, names: Sequence[str]) -> None:
 
 def _cells(table: Table, chosen: Mapping[str, str]) -> tuple[pd.DataFrame, Origin]:
     if isinstance(table, str | os.PathLike):
-        path = Path(table).expanduser()
+        path = typed_path(table)
         path = _results_file(path) if path.is_dir() else path
         cells, before = read_cells(path, list(chosen.values())), Origin(str(path))
     else:
