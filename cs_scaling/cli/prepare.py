@@ -15,7 +15,7 @@ import typer
 from cs_scaling.cli.output import JsonFlag, note, print_json, print_warnings
 from cs_scaling.errors import InputError
 from cs_scaling.files import typed_path
-from cs_scaling.units import format_bytes, format_count
+from cs_scaling.units import counted, format_bytes, format_count
 
 _LOG_SECONDS = 10
 
@@ -103,10 +103,9 @@ def _prepare_text(
     if as_json:
         print_json(asdict(prepared))
         return
-    documents = f"{prepared.documents:,} {'document' if prepared.documents == 1 else 'documents'}"
     print(
         f"{out} {'already holds' if prepared.cached else 'now holds'} {format_count(prepared.tokens)} tokens: "
-        f"{documents}, {format_bytes(prepared.text_bytes)} of text, "
+        f"{counted(prepared.documents, 'document')}, {format_bytes(prepared.text_bytes)} of text, "
         f"a vocabulary of {prepared.vocab_size:,}."
     )
     print(f"In a grid file:  data: {{kind: tokens, path: {json.dumps(str(out.absolute()), ensure_ascii=False)}}}")

@@ -9,7 +9,7 @@ import typer
 
 from cs_scaling.cli.output import note, print_json, print_warnings
 from cs_scaling.errors import InputError
-from cs_scaling.units import parse_number
+from cs_scaling.units import counted, parse_number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,7 +75,7 @@ def read_table(table: Path, column: Iterable[str] | None, where: Sequence[str] |
 
     runs = load_runs(table, columns=chosen_columns(column), where=condition(where))
     used = (ours if ours == theirs else f"{ours} = {theirs}" for ours, theirs in origin(runs).columns.items())
-    rows = "1 row" if len(runs) == 1 else f"{len(runs):,} rows"
+    rows = counted(len(runs), "row")
     note(f"{origin(runs).source}: {rows}. Columns used: {', '.join(used) or 'none recognised'}")
     return runs
 

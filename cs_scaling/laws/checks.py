@@ -10,7 +10,7 @@ from cs_scaling.laws.forms.frontiers import isoflop_minima
 from cs_scaling.laws.grouping import RATE_TOLERANCE, batch_column, cells, count_levels, in_step, levels, settings
 from cs_scaling.laws.recipes import mixed_recipes
 from cs_scaling.laws.screening import Selection, flops_mismatch, missing_units
-from cs_scaling.units import format_count
+from cs_scaling.units import counted, format_count
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def sizes(study: Study) -> Iterator[Finding]:
     if (count := count_levels(study.best["params"])) < 5:
         yield Finding(
             "sizes",
-            f"The table has {count} model size{'s' * (count > 1)}. It takes 3 to fit a curve, and 5 to test it.",
+            f"The table has {counted(count, 'model size')}. It takes 3 to fit a curve, and 5 to test it.",
             f"Add {5 - count} more, each half or twice its neighbour. Small ones cost little.",
         )
 

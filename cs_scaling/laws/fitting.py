@@ -66,7 +66,7 @@ def explaining_exclusions(selection: Selection) -> Iterator[None]:
     except TooFewRunsError as error:
         if not selection.excluded:
             raise
-        raise TooFewRunsError(f"{error} Rows left out: {selection.reasons(3)}.") from None
+        raise TooFewRunsError(f"{str(error).removesuffix('.')}. Rows left out: {selection.reasons(3)}.") from None
 
 
 def poor_fit(what: str, mean_error: float) -> Iterator[str]:

@@ -21,7 +21,7 @@ from cs_scaling.laws.forms.curves import Power
 from cs_scaling.laws.forms.surfaces import Overtraining
 from cs_scaling.laws.grouping import in_step
 from cs_scaling.laws.screening import Exclusion, loss_runs, without_diverged
-from cs_scaling.laws.tables.runs import Table, load_runs, origin
+from cs_scaling.laws.tables.runs import Table, is_sweep, load_runs, origin
 from cs_scaling.laws.targets import are_budgets, load_targets, target_sizes
 from cs_scaling.units import format_count
 
@@ -287,12 +287,17 @@ def _doubts(result: Forecast, allocated: pd.DataFrame) -> Iterator[str]:
         yield f"This forecast cannot tell the effect of size from that of length; train 3 sizes at 3 lengths.{kept}"
     else:
         yield from _untried_shape(result.runs, allocated)
-    runs = result.runs
-    # Where unique_tokens equals tokens throughout, the table does not say how much data there is.
+    if result.predictions["tokens"].max() > (unique := _unique_tokens(result.runs)):
+        yield f"The forecast needs more than the {format_count(unique)} unique tokens, and ignores repeats."
+
+
+def _unique_tokens(runs: pd.DataFrame) -> float:
+    """How much data there is. Where unique_tokens equals tokens throughout, only a sweep's epochs tell."""
     if "unique_tokens" in runs and runs["unique_tokens"].ne(runs["tokens"]).any():
-        unique = runs["unique_tokens"].max()
-        if result.predictions["tokens"].max() > unique:
-            yield f"The forecast needs more than the {format_count(unique)} unique tokens, and ignores repeats."
+        return runs["unique_tokens"].max()
+    if is_sweep(runs) and "epochs" in runs:
+        return (runs["tokens"] / pd.to_numeric(runs["epochs"], errors="coerce")).max()
+    return np.inf
 
 
 def _untried_shape(runs: pd.DataFrame, allocated: pd.DataFrame) -> Iterator[str]:

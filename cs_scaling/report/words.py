@@ -122,7 +122,10 @@ def _one_recipe(analysis: Analysis, budget: float) -> Iterator[str]:
         times = f"{reach:,.0f}" if reach > 9.5 else f"{reach:.2g}"
         yield f"For {format_flops(budget)} FLOPs, {times} times the largest run, {_advice(plans)}."
         if near := plans.target.nearly_as_good:
-            yield f"Any size from {between(*near)} parameters is within 0.5% of that loss."
+            yield (
+                f"By the fitted laws, any size from {between(*near)} parameters is within 0.5% of that loss. "
+                "Only the loss has a tested range; the best size has none."
+            )
         else:
             yield "That size only keeps the best run's tokens per parameter: these runs cannot say what is best."
         folds = plans.forecast.folds

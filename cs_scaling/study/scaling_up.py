@@ -11,6 +11,7 @@ import pandas as pd
 from cs_scaling.config.design import RecordedForecast
 from cs_scaling.config.training import TrainingConfig
 from cs_scaling.errors import InputError
+from cs_scaling.files import typed_path
 from cs_scaling.laws import Forecast, forecast, load_runs
 from cs_scaling.laws.tables.runs import Table, origin
 from cs_scaling.study.doubts import CHEAP_EPOCHS
@@ -60,7 +61,7 @@ def write_grid(
     runs = load_runs(table, columns=columns, where=where)
     plan = plan_behind(runs, recipe)
     found = forecast(runs, budgets=budget)
-    big = write_forecast(found, runs, plan, budget, Path(path).expanduser())
+    big = write_forecast(found, runs, plan, budget, typed_path(path))
     return replace(big, warnings=(*found.warnings, *big.warnings))
 
 
@@ -134,7 +135,7 @@ def _notes(
     ]
     if recorded.nearly_as_good:
         low, high = map(format_count, recorded.nearly_as_good)
-        notes.append(f"Sizes from {low} to {high} are within 0.5% of that.")
+        notes.append(f"By the fitted laws, sizes from {low} to {high} are within 0.5% of that; this is untested.")
     for place, trend in recipe.trends.items():
         value = look_up(config, place)
         cut = ", cut to suit so short a run" if value < 0.75 * trend.at(params, tokens) - 1 else ""
