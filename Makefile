@@ -4,13 +4,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -q --no-compile -c constraints.txt
 COMPILE := $(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib cs_scaling
 
-.PHONY: quickstart test test-slurm lint constraints
+.PHONY: quickstart test test-slow test-slurm lint constraints
 
 quickstart: .venv/installed  ## train a small ladder, fit its law, and write a report
 	$(BIN)/python -m cs_scaling.sweep sweeps/quickstart.yaml
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not (slow or slurm)'
+
+test-slow: .venv/installed-dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 test-slurm: .venv/installed-dev  ## installs Slurm if need be, as root or with sudo
 	.ci/with-slurm $(BIN)/python -m pytest -q -m slurm tests/sweep

@@ -33,6 +33,7 @@ def test_it_is_committed_without_outputs(path):
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
 
 
+@pytest.mark.slow
 def test_each_runs_and_shows_its_figures_and_answers(tmp_path):
     notebooks = {path.stem: nbformat.read(path, as_version=4) for path in NOTEBOOKS}
     assert notebooks.keys() == EXPECTED.keys()

@@ -103,7 +103,7 @@ def test_each_epoch_and_seed_has_its_own_order(base, tmp_path):
 
 @pytest.mark.parametrize(
     "execution",
-    [{"mesh": {"data": 3, "fsdp": 2}}, {"processes": 2, "workers": 1}],
+    [{"mesh": {"data": 3, "fsdp": 2}}, pytest.param({"processes": 2, "workers": 1}, marks=pytest.mark.slow)],
     ids=["six devices", "two processes"],
 )
 def test_many_devices_match_one(base, trained, tmp_path, execution):

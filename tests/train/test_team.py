@@ -47,6 +47,7 @@ def test_their_checkpoint_resumes_on_one_device(tmp_path, alone, together):
     assert stretch.flops == pytest.approx(row.flops * (9 - 6) / 12)
 
 
+@pytest.mark.slow
 def test_one_command_on_each_host_is_one_worker_even_if_only_one_of_them_finds_damage(tmp_path, alone, together):
     out = shutil.copytree(together[0], tmp_path / "runs")
     for part in out.glob("trunks/*/forks/6/arrays/*/ocdbt.process_1/d/*"):
@@ -62,6 +63,7 @@ def test_one_command_on_each_host_is_one_worker_even_if_only_one_of_them_finds_d
     assert tiny.sweep(out, {"steps": 12})["loss"].item() == pytest.approx(alone[1], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_team_that_loses_a_process_starts_again_and_at_ctrl_c_all_stop_at_one_step(tmp_path):
     out = tmp_path / "runs"
     with command(out, 1_000_000, TEAM | {"checkpoint_seconds": 1}) as launcher:
