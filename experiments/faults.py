@@ -101,6 +101,7 @@ def disturbed_sweep(out, kills_left, chance, tally):
             if launcher.wait() == 0:
                 break
             tally["calls that ended with a failed run"] += 1  # as when one job is killed three times running
+            tally.update(f"failed: {json.loads(path.read_text())['reason']}" for path in out.glob("*/*/failure.json"))
             if tally["calls that ended with a failed run"] > 10:
                 sys.exit("The sweep keeps failing.")
             launcher = start(out)
