@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,7 +58,7 @@ def export_run(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists, and is left as it is. Give --out a new or an empty folder.")
     result, config = _exportable(store, run_id)
-    vocabulary, warnings = _vocabulary(store, run_id, config)
+    vocabulary, warnings = _vocabulary(store, run_id, [config, *_replanned(store, run_id, result)])
     settings = hugging_face.model_config(config, vocabulary.size, vocabulary.end_of_text)
     origin = {"format": FORMAT, "run_id": run_id, "scores": result.outcome.scores}
     origin["config"] = {name: value for name, value in result.config.items() if name != "data"}  # it has local paths
@@ -128,20 +130,32 @@ def _exportable(store: Store, run_id: str) -> tuple[Result, TrainingConfig]:
     return result, config
 
 
-def _vocabulary(store: Store, run_id: str, config: TrainingConfig) -> tuple[Vocabulary, list[str]]:
+def _replanned(store: Store, run_id: str, result: Result) -> Iterator[TrainingConfig]:
+    """The run as the store's sweeps now give it, where its data lies elsewhere than when it was trained."""
+    for sweep in store.sweeps():
+        with suppress(InputError):  # another sweep's torn plan is no obstacle
+            for cell in load_plan(store, sweep).cells:
+                if cell.facts.run_id == run_id and cell.config["data"] != result.config["data"]:
+                    yield TrainingConfig.model_validate(result.config | {"data": cell.config["data"]})
+
+
+def _vocabulary(store: Store, run_id: str, configs: Sequence[TrainingConfig]) -> tuple[Vocabulary, list[str]]:
     """The run's vocabulary, from what is already prepared, with a warning if that may no longer be what it saw."""
-    try:
-        vocabulary = shared_vocabulary(sources_of(config.data), Cache(store.data, dry_run=True))
-    except (NotPrepared, MissingFiles) as error:
+    anywhere = Setting(ExecutionConfig(), Hardware("cpu", "cpu", 1, 1e18), store.data, dry_run=True)
+    vocabulary, obstacle = None, ""
+    for config in configs:
+        try:
+            vocabulary = shared_vocabulary(sources_of(config.data), Cache(store.data, dry_run=True))
+        except (NotPrepared, MissingFiles) as error:
+            obstacle = str(error)
+            continue
+        if vocabulary.definition == BYTES or LanguageRunner(anywhere).describe(config).run_id == run_id:
+            return vocabulary, []
+    if vocabulary is None:
         raise InputError(
             f"The run {run_id}'s tokenizer cannot be found, since its data has moved or changed. Put the data back, "
-            f"and run the sweep again, which trains nothing. {error}".strip()
-        ) from error
-    if vocabulary.definition == BYTES:
-        return vocabulary, []
-    anywhere = Setting(ExecutionConfig(), Hardware("cpu", "cpu", 1, 1e18), store.data, dry_run=True)
-    if LanguageRunner(anywhere).describe(config).run_id == run_id:
-        return vocabulary, []
+            f"or give the grid its new path, and run the sweep again, which trains nothing. {obstacle}".strip()
+        )
     return vocabulary, [
         "The run's data or tokenizer is missing, or has changed since it was trained. The folder has the tokenizer "
         "as it is now; check that it is still the right one."

@@ -90,6 +90,7 @@ def rewrite(run, change):
 )
 def test_what_prevents_an_export_is_named(cli, runs, tmp_path, harm, message):
     harm(Store("runs").run(runs["run_id"][0]))
+    shutil.rmtree("runs/tiny")  # whose plan knows where the data is
     status, _, err = cli("export", runs["run_id"][0])
     assert (status, message in err) == (2, True)
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
@@ -97,8 +98,14 @@ def test_what_prevents_an_export_is_named(cli, runs, tmp_path, harm, message):
 
 def test_data_that_has_changed_casts_doubt_on_the_tokenizer(cli, runs):
     rewrite(Store("runs").run(runs["run_id"][0]), lambda config: config["data"].update(path=["/gone.txt"]))
+    shutil.rmtree("runs/tiny")
     status, _, err = cli("export", runs["run_id"][0])
     assert (status, "has changed since it was trained" in err) == (0, True)
+
+
+def test_data_that_has_moved_is_found_where_the_sweep_last_saw_it(cli, runs):
+    rewrite(Store("runs").run(runs["run_id"][0]), lambda config: config["data"].update(tokenizer="/gone.json"))
+    assert cli("export", runs["run_id"][0])[::2] == (0, "")
 
 
 def test_what_is_no_finished_language_model_is_refused(cli, runs, monkeypatch):
