@@ -11,6 +11,7 @@ from cs_scaling.sweep.grid import FROM_A_SETTING, Grid, Variant
 from cs_scaling.sweep.paths import Place, assign, dotted, split
 
 MAX_RUNS = 100_000
+_WORKED_OUT = {("design",), ("rules",), ("tune",)}
 
 
 class Change(NamedTuple):
@@ -38,6 +39,8 @@ class Draft:
     def origin(self, place: Place) -> Place:
         """Where the grid file gives the value at `place`."""
         for change in reversed(self.changes):
+            if len(place) < len(change.place) and change.origin[:1] in _WORKED_OUT:
+                continue  # a value that we filled in is not to blame for the mapping around it
             inside = place[len(change.place) :]
             if place and place[: len(change.place)] == change.place[: len(place)] and _holds(change.value, inside):
                 return (*change.origin, *inside)

@@ -32,6 +32,8 @@ def explain(error: ValueError, model: type[BaseModel], given: object) -> Iterato
         place, message = found["loc"], found["msg"].removeprefix("Value error, ")
         if found["type"] == "extra_forbidden":
             message = f"unknown key. {_nearest_key(str(place[-1]), _models_at(model, given, place[:-1]))}"
+        elif found["type"] == "unknown_kind":
+            place = (*place, "kind")
         elif found["type"] == "missing":
             message = "this is required"
         elif found["type"] in ("model_type", "dict_type"):
