@@ -10,6 +10,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
+from cs_scaling.config.base import digest
 from cs_scaling.config.training import TrainingConfig
 from cs_scaling.errors import InputError
 from cs_scaling.files import write_atomically
@@ -18,7 +19,6 @@ from cs_scaling.sweep.grid import GridFile
 from cs_scaling.sweep.paths import Place, flatten, leaves, look_up, split
 from cs_scaling.sweep.plan import Plan
 
-MARK = "# Written by cs-scaling"
 _ALWAYS_SHOWN = {"kind", *SHAPE[:3], "peak_value", "seq_len", "batch_size", "seed"}
 _LINE = 100
 
@@ -42,14 +42,24 @@ def grid_text(
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.dump({name: _styled(section) for name, section in grid.items() if section}, text)
     lines = [line for comment in comments for line in comment.splitlines()]
-    return "".join([f"{MARK}.\n", *(f"# {line}\n" for line in lines), text.getvalue()])
+    return "".join([*(f"# {line}\n" for line in lines), text.getvalue()])
 
 
 def save_grid(path: Path, text: str) -> None:
-    """Write the file, unless that would replace one that we did not write."""
-    if path.is_dir() or (path.exists() and not path.read_bytes().startswith(MARK.encode())):
-        raise InputError(f"{path} exists, and cs-scaling did not write it. Give another name, or remove it first.")
-    write_atomically(path, text)
+    """Write the file, unless that would replace anyone's own work."""
+    if path.is_dir() or (path.exists() and not _is_as_written(path.read_text(encoding="utf-8", errors="replace"))):
+        raise InputError(
+            f"{path} exists, and cs-scaling did not write it, or it was edited since. Give another name, or remove it."
+        )
+    write_atomically(path, _signed(text))
+
+
+def _signed(text: str) -> str:
+    return f"# Written by cs-scaling ({digest(text)}).\n{text}"
+
+
+def _is_as_written(text: str) -> bool:
+    return text == _signed(text.partition("\n")[2])
 
 
 def _variant(name: str, config: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:

@@ -36,20 +36,22 @@ class Trend:
     c: float
     p: float = 0.0
     q: float = 0.0
+    source: str = "best runs"
 
     @classmethod
     def of(cls, rows: pd.DataFrame, values: Sequence[float]) -> "Trend":
         if min(values) == max(values):
             return cls(values[0])
         table = rows[["params", "tokens"]].astype(float).assign(lr=np.asarray(values, float))
-        return cls(**Hyperparameters().estimate(table, OBJECTIVES["log_squares"], np.ones(len(rows))).coefficients)
+        found = Hyperparameters().estimate(table, OBJECTIVES["log_squares"], np.ones(len(rows))).coefficients
+        return cls(found["c"], found["p"], found["q"])
 
     def at(self, params: float, tokens: float) -> float:
         return self.c * params**self.p * tokens**self.q
 
     def __str__(self) -> str:
         powers = [f"{name}^{power:.2f}" for name, power in (("N", self.p), ("D", self.q)) if abs(power) >= 0.005]
-        return f"the best runs' trend, as {'·'.join(powers)}" if powers else "as in all the best runs"
+        return f"the {self.source}' trend, as {'·'.join(powers)}" if powers else f"as in all the {self.source}"
 
 
 @dataclass(frozen=True)
@@ -77,14 +79,14 @@ class Recipe:
     def flops_per_token(self, model: TransformerConfig) -> float:
         return model.flops_per_token(self.vocab_size, self.seq_len)
 
-    def run(self, model: TransformerConfig, tokens: float) -> dict[str, Any]:
-        """The config for this model on about this many tokens."""
+    def run(self, model: TransformerConfig, tokens: float, least_steps: int = LEAST_STEPS) -> dict[str, Any]:
+        """The config for this model on about this many tokens, with a smaller batch if `least_steps` needs one."""
         config: dict[str, Any] = self.template | {"model": model.model_dump(mode="json")}
         for place, trend in self.trends.items():
             moved = trend.at(model.params(self.vocab_size), tokens)
             config = assign(config, place, rounded(place, moved, self.seq_len) if trend.p or trend.q else trend.c)
-        if tokens < LEAST_STEPS * config["batch_size"] * self.seq_len:
-            config["batch_size"] = 2 ** max(0, math.floor(math.log2(tokens / LEAST_STEPS / self.seq_len)))
+        if tokens < least_steps * config["batch_size"] * self.seq_len:
+            config["batch_size"] = 2 ** max(0, math.floor(math.log2(tokens / least_steps / self.seq_len)))
         config = with_tokens(config | {"batch_tokens": None}, tokens, config["batch_size"] * self.seq_len)
         longest = int(LONGEST_WARMUP * config["tokens"] / (config["batch_size"] * self.seq_len))
         for place, value in list(leaves(config)):
@@ -141,10 +143,16 @@ def learn_recipe(runs: pd.DataFrame, cells: Sequence[Cell]) -> Recipe:
             "value, and so may do better. To forecast one value, choose it with --where."
         )
     if not own:
+        trends = {place: replace(trend, source="recipe's runs") for place, trend in trends.items()}
         for column, place, unit in (("lr", RATE, 1), ("batch_tokens", BATCH_SIZE, config.row_tokens)):
             if column in best and place in trends and (best[column] > 0).all():
                 trend = Trend.of(best, (best[column] / unit).tolist())
                 trends[place] = trend if trend.p or trend.q else Trend(rounded(place, trend.c, 1))
+        if "batch_size" in best and "batch_tokens" not in best:
+            warnings.append(
+                "The table's batch_size is not used, since its sequences may be of any length. The run has the "
+                "recipe's batch, which may not suit the table's rate; add a column batch_tokens."
+            )
         warnings.append(
             "The table's runs are not the recipe's. The forecast holds only if both have the same data, tokenizer "
             "and architecture."

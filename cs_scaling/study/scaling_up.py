@@ -139,5 +139,5 @@ def _notes(
     for place, trend in recipe.trends.items():
         value = look_up(config, place)
         cut = ", cut to suit so short a run" if value < 0.75 * trend.at(params, tokens) - 1 else ""
-        notes.append(f"{dotted(place)} is {value:g}: {trend}{cut}.")
+        notes.append(f"{dotted(place)} is {value:.10g}: {trend}{cut}.")
     return tuple(notes)

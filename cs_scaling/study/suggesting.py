@@ -174,7 +174,7 @@ def _candidates(
             if like and not follows_length:  # a known run made longer or shorter shares its trunk
                 yield with_tokens(like.config, tokens, int(like.number("batch_tokens")))
             else:
-                yield recipe.run(model, tokens)
+                yield recipe.run(model, tokens, least_steps=0)  # a cut batch would later pass for a trend
 
 
 def _series(low: float, high: float, step: float) -> list[float]:

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 import sys
 from unittest import mock
@@ -85,7 +86,7 @@ def test_rules_shapes_and_plugins_of_a_hand_written_grid_carry_over(tmp_path, mo
 
 def test_an_outside_table_needs_a_recipe_and_then_gives_size_length_and_rate(cli, tmp_path):
     runs = ladder()
-    runs.assign(lr=0.3 * runs["params"] ** -0.25).to_csv(table := tmp_path / "theirs.csv", index=False)
+    runs.assign(lr=0.3 * runs["params"] ** -0.25, bs=512).to_csv(table := tmp_path / "theirs.csv", index=False)
     command = ("forecast", table, "--budget", BUDGET, "--write-grid", big := tmp_path / "big.yaml")
     status, _, err = cli(*command)
     assert (status, "--recipe GRID" in err, big.exists()) == (2, True, False)
@@ -93,6 +94,8 @@ def test_an_outside_table_needs_a_recipe_and_then_gives_size_length_and_rate(cli
     (recipe := tmp_path / "mine.yaml").write_text(json.dumps({"base": lawful.BASE | {"tokens": "1B"}}))
     status, _, err = cli(*command, "--recipe", recipe)
     assert (status, "same data, tokenizer and architecture" in err) == (0, True)
+    assert "The table's batch_size is not used" in err
+    assert re.search(r"batch_size is \d+: as in all the recipe's runs", big.read_text())
     (cell,) = lawful.plan(big).cells
     model, run = cell.config["model"], cell.facts.columns
     assert run["params"] == pytest.approx(best_size(BUDGET), rel=0.1)
@@ -145,6 +148,16 @@ def test_a_file_of_the_user_s_own_is_never_replaced(swept, tmp_path):
     with pytest.raises(InputError, match="did not write it"):
         write_grid(pd.read_csv(swept / "results.csv"), BUDGET, path, recipe=lawful.grid())
     assert path.read_text() == "base: {}"
+
+
+def test_a_written_file_is_replaced_until_it_has_been_edited(swept, tmp_path):
+    path = write_grid(swept, BUDGET, tmp_path / "big.yaml").path
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))  # as git on Windows would
+    write_grid(swept, BUDGET, path)
+    path.write_text(edited := path.read_text() + "name: mine\n")
+    with pytest.raises(InputError, match="edited since"):
+        write_grid(swept, BUDGET, path)
+    assert path.read_text() == edited
 
 
 @pytest.mark.parametrize("flags", [(), ("--budget", 1e20, "--budget", 1e21), ("--budget", 1e20, "--by", "seed")])

@@ -36,6 +36,13 @@ def test_the_written_grid_costs_what_was_said_and_narrows_the_forecast(swept, cl
         assert run["lr"] == pytest.approx(lawful.best_rate(run["params"]), rel=0.01)
 
 
+def test_short_suggested_runs_keep_the_batch_that_the_ladder_has(tmp_path):
+    batch = 2**20
+    grid = lawful.grid(base=lawful.BASE | {"batch_tokens": batch}, design=lawful.LADDER | {"tokens_per_param": [5, 10]})
+    lawful.sweep(tmp_path, grid)
+    assert set(suggest(grid, 1e16, tmp_path / "next.yaml", target=1e19, out=tmp_path).runs["batch_tokens"]) == {batch}
+
+
 def test_runs_of_one_size_give_a_suggestion_with_a_warning(swept, tmp_path):
     found = suggest(lawful.grid(), 1e17, tmp_path / "next.yaml", out=swept[0] / "runs", where="params < 15e6")
     assert ["the errors are guesses" in warning for warning in found.warnings] == [True]
