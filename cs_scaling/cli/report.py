@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from cs_scaling.cli import tables
-from cs_scaling.cli.output import JsonFlag, print_json
+from cs_scaling.cli.output import JsonFlag, print_json, print_warnings
 
 
 def report(
@@ -26,7 +26,7 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Write the HTML report of a sweep, finished or not, or of anyone's table."""
-    from cs_scaling.report.writing import REPORT, holds_sweeps, write_report
+    from cs_scaling.report.writing import REPORT, holds_sweeps, summarised_report
     from cs_scaling.sweep.folder import open_sweeps
 
     options: dict[str, Any] = {"by": by, "budget": None if budget is None else tables.amount("--budget", budget)}
@@ -39,9 +39,10 @@ def report(
         jobs = [(tables.read_table(source, column, where), out or Path(f"{source.resolve().stem}-report.html"))]
     written = []
     for table, path in jobs:
-        answer = write_report(table, path, **options)
-        written.append({"report": path, "answer": answer})
+        summary = summarised_report(table, path, **options)
+        written.append({"report": path, **vars(summary)})
+        print_warnings(summary.warnings)
         if not as_json:
-            print(*answer, f"Report: {path}", sep="\n")
+            print(*summary.answer, f"Report: {path}", sep="\n")
     if as_json:
         print_json({"reports": written})

@@ -25,7 +25,7 @@ def sweep(
     out: OutOption = Path("runs"),
     settings: SetOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and price the grid; write nothing.")] = False,
-    workers: Annotated[int | None, typer.Option(metavar="N", help="How many runs at once.")] = None,
+    workers: Annotated[str | None, typer.Option(metavar="N|auto", help="How many runs at once.")] = None,
     executor: Annotated[str | None, typer.Option(metavar="local|slurm", help="Where to run.")] = None,
     no_share: Annotated[bool, typer.Option("--no-share", help="Train every run from its first step.")] = False,
     as_json: JsonFlag = False,
@@ -77,9 +77,10 @@ def _show(swept: "Swept", as_json: bool) -> None:
         "flops_spent": launched.flops_spent,
         "results": swept.results,
         "report": swept.report,
-        "answer": swept.answer,
-        "warnings": [*swept.plan.warnings, *launched.warnings],
+        "answer": swept.summary.answer,
+        "warnings": [*swept.plan.warnings, *launched.warnings, *swept.summary.warnings],
     }
+    print_warnings(swept.summary.warnings)
     if as_json:
         print_json(summary)
         return
@@ -87,4 +88,4 @@ def _show(swept: "Swept", as_json: bool) -> None:
     print(runs + ": {trained} trained, {cached} cached; {diverged} diverged, {failed} failed.".format(**summary))
     if summary["flops_requested"]:
         print("Spent {flops_spent:.3g} FLOPs for runs worth {flops_requested:.3g}.".format(**summary))
-    print(*swept.answer, f"Table:  {swept.results}", f"Report: {swept.report}", sep="\n")
+    print(*swept.summary.answer, f"Table:  {swept.results}", f"Report: {swept.report}", sep="\n")

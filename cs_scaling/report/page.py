@@ -22,6 +22,7 @@ from cs_scaling.laws.tables.runs import origin
 from cs_scaling.plots.section import Section
 from cs_scaling.report import words
 from cs_scaling.report.analysis import Fits, Troubles, fit_all
+from cs_scaling.report.record import Summary
 from cs_scaling.report.sections import SECTIONS
 from cs_scaling.report.subject import Subject
 from cs_scaling.report.tables import ShownTable, common_settings, show_runs, show_table
@@ -42,8 +43,7 @@ class Part:
     table: ShownTable | None
 
 
-def write_page(subject: Subject, path: Path) -> list[str]:
-    """Write the report, and return the sentences with which it opens."""
+def write_page(subject: Subject, path: Path) -> Summary:
     troubles = Troubles()
     # Library warnings, such as of a glyph that only the browser has, are of no use to someone reading a sweep's end.
     with warnings.catch_warnings(), np.errstate(all="ignore"), matplotlib.style.context(_STYLE, after_reset=True):
@@ -74,7 +74,7 @@ def write_page(subject: Subject, path: Path) -> list[str]:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     write_atomically(path, page.encode(errors="replace"))
-    return answer
+    return Summary(answer, list(dict.fromkeys(fits.warnings)))
 
 
 def _template() -> jinja2.Template:

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 
 from cs_scaling.errors import InputError
+from cs_scaling.sweep.leases import from_record
 from cs_scaling.sweep.plan import Plan
 from cs_scaling.sweep.store import read_versioned, write_versioned
 from cs_scaling.sweep.survey import Survey
@@ -22,11 +23,19 @@ class Expected:
 
 
 @dataclass(frozen=True)
+class Summary:
+    """The sentences with which a report opens, and what its fits warn of."""
+
+    answer: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Record:
     inputs: str
     page: str
     """The page's own hash, so that one that was edited, cut short or written over is made again."""
-    answer: list[str]
+    summary: Summary
     expected: Expected | None
 
     def save(self, report: Path) -> None:
@@ -36,8 +45,8 @@ class Record:
     def beside(cls, report: Path) -> "Record | None":
         try:
             kept = read_versioned(report.with_suffix(".json"))
-            expected = kept["expected"] and Expected(**kept["expected"])
-            return cls(kept["inputs"], kept["page"], list(kept["answer"]), expected)
+            expected = kept["expected"] and from_record(Expected, kept["expected"])
+            return cls(kept["inputs"], kept["page"], from_record(Summary, kept.get("summary", {})), expected)
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError):
@@ -48,7 +57,7 @@ def record_forecast(report: Path, expected: Expected | None) -> None:
     """Keep a sweep's forecast as it starts, so that a report made before its end does not judge an earlier one."""
     kept = Record.beside(report)
     if expected != (kept.expected if kept else None):
-        Record("", "", [], expected).save(report)
+        Record("", "", Summary(), expected).save(report)
 
 
 def page_hash(report: Path) -> str:

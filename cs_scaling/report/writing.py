@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from cs_scaling.errors import InputError
 from cs_scaling.files import typed_path
-from cs_scaling.report.record import Expected, Record, fingerprint, page_hash
+from cs_scaling.report.record import Expected, Record, Summary, fingerprint, page_hash
 from cs_scaling.sweep.folder import open_sweeps
 from cs_scaling.sweep.plan import Plan
 from cs_scaling.sweep.store import Store
@@ -25,17 +25,17 @@ if TYPE_CHECKING:
 REPORT = "report.html"
 
 
-def write_sweep_report(plan: Plan, survey: Survey, path: Path, expected: Expected | None = None) -> list[str]:
-    """Write a sweep's report unless it is up to date, and return the sentences with which it opens."""
+def write_sweep_report(plan: Plan, survey: Survey, path: Path, expected: Expected | None = None) -> Summary:
+    """Write a sweep's report unless it is up to date."""
     inputs, kept = fingerprint(plan, survey, expected), Record.beside(path)
     if kept and kept.inputs == inputs and kept.page == page_hash(path):
-        return kept.answer
+        return kept.summary
     from cs_scaling.report.page import write_page
     from cs_scaling.report.subject import sweep_subject
 
-    answer = write_page(replace(sweep_subject(plan, survey), expected=expected), path)
-    Record(inputs, page_hash(path), answer, expected).save(path)
-    return answer
+    summary = write_page(replace(sweep_subject(plan, survey), expected=expected), path)
+    Record(inputs, page_hash(path), summary, expected).save(path)
+    return summary
 
 
 def write_report(
@@ -52,6 +52,18 @@ def write_report(
     `by` names the column that tells recipes apart. `budget` is the compute to plan for, by default ten times the
     largest run's. A sweep's folder also gives its loss curves and its task's own sections.
     """
+    return summarised_report(table, path, by, budget, columns, where).answer
+
+
+def summarised_report(
+    table: Table,
+    path: str | os.PathLike[str],
+    by: str | None = None,
+    budget: float | None = None,
+    columns: Mapping[str, str] | None = None,
+    where: str | None = None,
+) -> Summary:
+    """`write_report`, with the warnings too."""
     target = typed_path(path)
     if target.is_dir() or target.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path}: a report is one HTML file. Give a name such as report.html.")

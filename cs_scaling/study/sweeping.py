@@ -22,6 +22,8 @@ from cs_scaling.sweep.survey import Survey, survey
 if TYPE_CHECKING:
     import pandas as pd
 
+    from cs_scaling.report import Summary
+
 
 @dataclass(frozen=True)
 class Swept:
@@ -30,8 +32,7 @@ class Swept:
     runs: pd.DataFrame
     results: Path
     report: Path
-    answer: list[str]
-    """The sentences with which the report opens."""
+    summary: Summary
 
 
 def sweep(grid: Grid, store: Store, display: Display) -> Swept:
@@ -57,8 +58,8 @@ def sweep(grid: Grid, store: Store, display: Display) -> Swept:
     for warning in (*plan.warnings, *launched.warnings):
         display.warn(warning)
     runs, results = _write_table(plan, store, launched.survey)
-    answer = write_sweep_report(plan, launched.survey, report, expected=expected)
-    return Swept(plan, launched, runs, results, report, answer)
+    summary = write_sweep_report(plan, launched.survey, report, expected=expected)
+    return Swept(plan, launched, runs, results, report, summary)
 
 
 def _launch_rounds(planner: Planner, store: Store, display: Display) -> Launch:

@@ -120,7 +120,7 @@ def parse_settings(settings: Sequence[str]) -> dict[str, object]:
     return parsed
 
 
-def execution_settings(workers: int | None, executor: str | None, share: bool | None) -> dict[str, object]:
+def execution_settings(workers: int | str | None, executor: str | None, share: bool | None) -> dict[str, object]:
     """The flags that stand for a `--set` under execution, where they were given."""
     given = {"workers": workers, "executor": executor, "share": share}
     return {f"execution.{name}": value for name, value in given.items() if value is not None}
@@ -133,7 +133,7 @@ def load_grid(source: GridSource, settings: Mapping[str, object] | None = None) 
     else:
         path = typed_path(source)
         label, folder, stem = os.fspath(source), path.absolute().parent, path.stem
-        document = parse_yaml(read_text(path, MAX_BYTES), label)
+        document = parse_yaml(_text_of(path), label)
     if not isinstance(document.value, dict):
         raise InputError(f"{label}: a grid file is a mapping with keys such as base, grid and variants.")
     given, lines, pinned = dict(document.value), document.lines, {}
@@ -161,6 +161,14 @@ def load_grid(source: GridSource, settings: Mapping[str, object] | None = None) 
         raise refusal(
             [p.at(_where(label, lines, p.place)).replace("variants..", "variants.") for p in problems]
         ) from None
+
+
+def _text_of(path: Path) -> str:
+    if os.path.isdir(path):  # noqa: PTH112 - pathlib's raises for a long name
+        raise InputError(f"{path}: this is a folder. Give the grid file, such as {path.name or 'grid'}.yaml.")
+    if path.parent.name == "sweeps" and not os.path.exists(path.parent):  # noqa: PTH110
+        raise InputError(f"{path}: there is no such folder here. `cs-scaling examples` writes the ready grid files.")
+    return read_text(path, MAX_BYTES)
 
 
 def _plain(value: Any) -> Any:

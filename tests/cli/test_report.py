@@ -46,6 +46,21 @@ def test_every_sweep_under_a_root_gets_its_report_again(cli, tmp_path, monkeypat
     assert (status, "holds 2 sweeps. Name one" in err) == (2, True)
 
 
+def test_the_answer_comes_with_the_warnings_of_its_fits_also_on_a_rerun(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("cs_scaling.report.page.SECTIONS", ())
+    (tmp_path / "grid.yaml").write_text(json.dumps(grid(3, 3, base={"noise": 0.1})))
+    for command in ("sweep grid.yaml", "sweep grid.yaml --workers auto", "report"):
+        _, out, err = cli(*command.split(), "--json")
+        warnings = json.loads(out).get("reports", [json.loads(out)])[0]["warnings"]
+        assert all("Poor fit" in text for text in (err, " ".join(warnings))), command
+
+
+@pytest.mark.parametrize(("given", "cure"), [(".", "Give the grid file"), ("sweeps/a.yaml", "cs-scaling examples")])
+def test_what_is_no_grid_file_gets_its_cure(cli, given, cure):
+    status, _, err = cli("sweep", given)
+    assert (status, cure in err) == (2, True)
+
+
 def test_a_task_without_laws_shows_its_own_sections(tmp_path):
     rollouts = {"name": "rollout", "task": "rollout", "base": {"n_steps": 10}, "grid": {"max_staleness": [0, 1]}}
     runs = run_sweep(rollouts, workers=0, progress=False)
@@ -60,6 +75,7 @@ def test_a_task_without_laws_shows_its_own_sections(tmp_path):
     ("arguments", "message"),
     [
         (["absent.csv"], "absent.csv"),
+        (["study.yaml"], "Give its sweep's folder, such as runs/study"),
         (["sizes.csv"], "no column gives loss"),
         (["runs.csv", "--out", "runs.csv"], "a report is one HTML file"),
         (["runs.csv", "--budget", "-3"], "must be above 0"),
@@ -69,6 +85,7 @@ def test_a_task_without_laws_shows_its_own_sections(tmp_path):
 def test_bad_input_is_refused_and_nothing_is_written(cli, tmp_path, arguments, message):
     ladder().to_csv("runs.csv", index=False)
     ladder().drop(columns="loss").to_csv("sizes.csv", index=False)
+    (tmp_path / "study.yaml").write_text("base: {seq_len: 64, batch_size: 8}")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     status, _, err = cli("report", *arguments)
     assert (status, message in err) == (2, True)

@@ -90,7 +90,7 @@ def test_a_report_that_is_up_to_date_loads_no_library_to_say_so(tuned):
         "import sys; from pathlib import Path; from cs_scaling.report import write_sweep_report;"
         "from cs_scaling.sweep.folder import open_sweeps; from cs_scaling.sweep.survey import survey;"
         "store, [plan] = open_sweeps(sys.argv[1]); path = store.root / plan.name / 'report.html';"
-        "print(write_sweep_report(plan, survey(plan, store), path)[0]);"
+        "print(write_sweep_report(plan, survey(plan, store), path).answer[0]);"
         "print(sorted({'matplotlib', 'pandas', 'jinja2', 'cs_scaling.laws'} & set(sys.modules)))"
     )
     done = subprocess.run([sys.executable, "-c", script, tuned], capture_output=True, text=True, check=True, cwd=ROOT)
@@ -140,7 +140,8 @@ def test_a_sweep_under_way_says_so_first(single, done):
     waiting = [
         Standing(s.cell, status) for s, status in zip(survey.standings, ["pending"] * 2 + ["running"], strict=True)
     ]
-    answer = write_sweep_report(plan, replace(survey, standings=(*survey.standings[:done], *waiting[done:])), path)
+    part = replace(survey, standings=(*survey.standings[:done], *waiting[done:]))
+    answer = write_sweep_report(plan, part, path).answer
     assert answer[0].startswith(f"The sweep is not finished: {done} of 3 runs done, 1 running, {2 - done} pending.")
     assert [row["status"] for row in Page(path).runs][1:] == ["pending", "running"]
     assert "could not be made" not in Page(path).text
@@ -151,18 +152,18 @@ def test_a_sweep_under_way_says_so_first(single, done):
     ("forecast", "verdict"), [(LOSS / 1.01, "held: .* 1.00% above"), (LOSS / 0.95, "missed: .* 5.00% below")]
 )
 def test_a_recorded_forecast_is_judged_by_the_mean_of_the_seeds(single, forecast, verdict):
-    [first, *_] = write_sweep_report(*single, Expected(forecast, 0.98 * forecast, 1.02 * forecast))
+    [first, *_] = write_sweep_report(*single, Expected(forecast, 0.98 * forecast, 1.02 * forecast)).answer
     assert re.match(f"The forecast {verdict} the forecast of {forecast:.4g}", first)
     assert f"the mean loss of 3 runs is {LOSS:.4g}" in first
 
 
 def test_a_later_report_still_knows_the_forecast_until_the_grid_drops_it(single):
     path = single[2]
-    answer = write_sweep_report(*single, Expected(LOSS, LOSS - 0.1, LOSS + 0.1))
+    answer = write_sweep_report(*single, Expected(LOSS, LOSS - 0.1, LOSS + 0.1)).answer
     path.unlink()
     assert write_report(path.parent, path) == answer
     assert Page(path).titles[0] == "The recorded forecast"
-    assert "forecast" not in write_sweep_report(*single)[0]
+    assert "forecast" not in write_sweep_report(*single).answer[0]
 
 
 @pytest.mark.usefixtures("undrawn")

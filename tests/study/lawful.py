@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 from cs_scaling import run_sweep
+from cs_scaling.report import Summary
 from cs_scaling.runner import Outcome, Progress
 from cs_scaling.study.planning import Planner
 from cs_scaling.sweep.grid import load_grid
@@ -70,7 +71,7 @@ def grid(**sections):
 
 def without_report():
     """Drawing a report takes longer than all the rest of such a sweep."""
-    return mock.patch("cs_scaling.report.write_sweep_report", return_value=[])
+    return mock.patch("cs_scaling.report.write_sweep_report", return_value=Summary())
 
 
 def sweep(out, source=None, **sections):

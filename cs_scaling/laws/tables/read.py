@@ -35,6 +35,8 @@ def read_cells(path: Path, named: Collection[str] = ()) -> pd.DataFrame:
             magic = file.read(4) if path.is_file() else b""  # a pipe can be read only once
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}. Give a table or a sweep's folder.") from error
+    if path.suffix.lower() in (".yaml", ".yml"):
+        raise InputError(f"{path}: a grid file is not a table. Give its sweep's folder, such as runs/{path.stem}.")
     if magic == b"PAR1":
         return _read_parquet(path)
     if magic.startswith(PACKED):
