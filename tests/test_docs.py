@@ -1,11 +1,16 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import re
+import shlex
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import typer
 
+from cs_scaling.cli import make_app
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,6 +51,39 @@ def test_a_page_s_grid_file_can_be_planned(cli, page, grid, tmp_path):
     (tmp_path / "grid.yaml").write_text(grid, encoding="utf-8")
     status, _, error = cli("sweep", tmp_path / "grid.yaml", "--dry-run", "--out", tmp_path / "runs")
     assert status == 0, error
+
+
+def commands(page):
+    """The arguments of each `cs-scaling` command, but for a synopsis with [optional] parts."""
+    lines = "".join(blocks(page, "(?:sh|bash)")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"cs-scaling (?!.*\[--)", line)]
+
+
+@pytest.mark.parametrize("arguments", [each for page in PAGES for each in commands(page)], ids=" ".join)
+def test_a_page_s_command_has_flags_that_exist(arguments):
+    verb, *rest = arguments
+    assert typer.main.get_command(make_app()).commands[verb].make_context(verb, rest).params
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_from_text_to_an_exported_model_and_the_readme_s_python_after_it(cli, tmp_path, monkeypatch):
+    """Python's own source stands for the books, and the sweep's grid for the quick start's."""
+    monkeypatch.chdir(tmp_path)
+    write_named_files(tutorial := ROOT / "docs" / "tutorial.md", tmp_path)
+    Path("books").mkdir()
+    for source in Path(shutil.__file__).parent.glob("*.py"):
+        shutil.copy(source, f"books/{source.stem}.txt")
+    for arguments in commands(tutorial):
+        status, _, error = cli(*arguments)
+        assert status == 0, error
+    assert "forecast" in cli("report", "runs/big")[1].splitlines()[0]
+    assert {"model.safetensors", "tokenizer.json"} <= {path.name for path in Path("model").iterdir()}
+
+    Path("sweeps").mkdir()
+    shutil.copy("study.yaml", "sweeps/quickstart.yaml")
+    shutil.move("tokens", "sweeps")
+    subprocess.run([sys.executable, "-c", *blocks(ROOT / "README.md", "py")], check=True)
+    assert cli("export", "runs/quickstart", "--out", "moved")[::2] == (0, "")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
