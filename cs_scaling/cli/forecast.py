@@ -78,7 +78,10 @@ def _show(result: tables.Result, *, allocates: bool) -> None:
         ],
     )  # fmt: skip
     if allocates:
-        print("The range is for the loss alone. A budget's best size is untested, and may be off by a factor of 2.")
+        print(
+            "The range is for the loss alone. A budget's best size is untested: at ten times the runs' compute it may "
+            "be off by a factor of 2, and further out by much more."
+        )
     if folds := result["backtest"]["folds"]:
         print("\nBacktest: fit the smaller runs, and predict the others.")
         print_table(
