@@ -128,7 +128,7 @@ def load_weights(folder: Path) -> dict[str, np.ndarray]:
     """A finished run's weights on the host, keyed by path, whatever mesh wrote them."""
     with _blaming_the_files():
         shapes = _read_record(folder)["shapes"]
-    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    here = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     template = {
         name.replace(".", "/"): jax.ShapeDtypeStruct(tuple(shape), np.float32, sharding=here)
         for name, shape in shapes.items()
