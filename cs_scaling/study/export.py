@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,7 +58,7 @@ def export_run(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists, and is left as it is. Give --out a new or an empty folder.")
     result, config = _exportable(store, run_id)
-    vocabulary, warnings = _vocabulary(store, run_id, [config, *_replanned(store, run_id, result)])
+    vocabulary, warnings = _vocabulary(store, run_id, _known_configs(store, run_id, config))
     settings = hugging_face.model_config(config, vocabulary.size, vocabulary.end_of_text)
     origin = {"format": FORMAT, "run_id": run_id, "scores": result.outcome.scores}
     origin["config"] = {name: value for name, value in result.config.items() if name != "data"}  # it has local paths
@@ -130,16 +130,18 @@ def _exportable(store: Store, run_id: str) -> tuple[Result, TrainingConfig]:
     return result, config
 
 
-def _replanned(store: Store, run_id: str, result: Result) -> Iterator[TrainingConfig]:
-    """The run as the store's sweeps now give it, where its data lies elsewhere than when it was trained."""
+def _known_configs(store: Store, run_id: str, config: TrainingConfig) -> Iterator[TrainingConfig]:
+    """The run as it was trained, and then with each other place that the store's sweeps give for its data."""
+    yield config
+    trained_on = config.data.model_dump(mode="json")
     for sweep in store.sweeps():
         with suppress(InputError):  # another sweep's torn plan is no obstacle
             for cell in load_plan(store, sweep).cells:
-                if cell.facts.run_id == run_id and cell.config["data"] != result.config["data"]:
-                    yield TrainingConfig.model_validate(result.config | {"data": cell.config["data"]})
+                if cell.facts.run_id == run_id and cell.config["data"] != trained_on:
+                    yield config.replace(data=cell.config["data"])
 
 
-def _vocabulary(store: Store, run_id: str, configs: Sequence[TrainingConfig]) -> tuple[Vocabulary, list[str]]:
+def _vocabulary(store: Store, run_id: str, configs: Iterable[TrainingConfig]) -> tuple[Vocabulary, list[str]]:
     """The run's vocabulary, from what is already prepared, with a warning if that may no longer be what it saw."""
     anywhere = Setting(ExecutionConfig(), Hardware("cpu", "cpu", 1, 1e18), store.data, dry_run=True)
     vocabulary, obstacle = None, ""
