@@ -3,7 +3,9 @@
 import codecs
 import os
 import uuid
+from dataclasses import fields
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from cs_scaling.errors import InputError
 from cs_scaling.units import format_bytes
@@ -15,6 +17,13 @@ _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes firs
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+T = TypeVar("T")
+
+
+def from_record(cls: type[T], record: Any) -> T:
+    """A dataclass from its stored JSON. Unknown keys are passed over, so that later versions may add some."""
+    known = {each.name for each in fields(cast(Any, cls))}
+    return cls(**{name: value for name, value in {**record}.items() if name in known})
 
 
 def typed_path(path: str | os.PathLike[str]) -> Path:

@@ -10,22 +10,13 @@ import shutil
 import socket
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar, cast
 
 import psutil
 
-from cs_scaling.files import scratch_beside, write_atomically
-
-T = TypeVar("T")
-
-
-def from_record(cls: type[T], record: Any) -> T:
-    """A dataclass from its stored JSON. Unknown keys are passed over, so that later versions may add some."""
-    known = {each.name for each in fields(cast(Any, cls))}
-    return cls(**{name: value for name, value in {**record}.items() if name in known})
+from cs_scaling.files import from_record, scratch_beside, write_atomically
 
 
 @cache

@@ -23,10 +23,10 @@ from typing import Any
 import zstandard
 
 from cs_scaling.errors import InputError
-from cs_scaling.files import scratch_beside, typed_path, write_atomically
+from cs_scaling.files import from_record, scratch_beside, typed_path, write_atomically
 from cs_scaling.runner import WEIGHTS, Outcome, Result
 from cs_scaling.sweep import leases
-from cs_scaling.sweep.leases import Attempt, Holder, from_record, numbered, rename_unless_taken
+from cs_scaling.sweep.leases import Attempt, Holder, numbered, rename_unless_taken
 
 FORMAT = 1
 """Covers claims and progress too. A new key needs no new format, if a reader may safely pass over it."""
