@@ -30,15 +30,14 @@ constraints:  ## pin anew, for every supported Python; needs uv
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	$(INSTALL) 'pip>=25'
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) 'pip>=25'
 	$(INSTALL) -e .
 	-$(COMPILE)
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) 'pip>=25'
 	$(INSTALL) -e '.[dev]'
 	-$(COMPILE)
 	touch $@ .venv/installed
