@@ -10,7 +10,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Compiling is most of what a tiny run costs, so all tests and their workers share what has been compiled.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "compiled"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-# The trainer sets its own level, so this reaches only the tests' reference computations.
+# The trainer's programs set their own level. This is for all else, such as the tests' reference computations.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each core already has its own pytest worker
 gc.set_threshold(50_000)

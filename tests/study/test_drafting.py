@@ -129,7 +129,11 @@ tune:
         ("- 50k", "- lots", r":7: design.params.1: 'lots' is not a number"),
         ("- 50k", "- 50", r":7: model.params: no shape has about 50 parameters .* remove model.head_dim"),
         ("  params:\n", "  parms:\n", r":5: design.parms: unknown key. Did you mean 'params'"),
-        ("design:\n", "design:\n  kind: isoflops\n", r":5: design.kind: unknown kind 'isoflops'. .* 'isoflop'"),
+        (
+            "design:\n",
+            "design:\n  kind: isoflops\n",
+            r":5: design.kind: unknown kind 'isoflops'. Did you mean 'isoflop'",
+        ),
         ("seq_len: 64", "optimizer: {kind: adam}", r":2: optimizer.kind: unknown kind 'adam'"),
         ("seq_len: 64", "optimizer: {lr: 1e-3}", r":2: optimizer: the rate belongs to the schedule"),
         ("seq_len: 64", "tokens: 1M", r":2: tokens: the design sets each run's size and length"),
