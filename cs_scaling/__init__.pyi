@@ -20,6 +20,8 @@ from .config.design import (
     TuningConfig,
 )
 from .config.execution import ExecutionConfig, KeepConfig, MeshConfig, SlurmConfig, WandbConfig
+from .config.families import Proportions
+from .config.models import Model, register_model
 from .config.optimizers import (
     AdafactorConfig,
     AdamWConfig,
@@ -35,6 +37,7 @@ from .config.optimizers import (
     register_optimizer,
 )
 from .config.rollout import ArrayLengths, FileLengths, LengthsConfig, LognormalLengths, RolloutConfig, RolloutLimits
+from .config.rope import RopeScaling
 from .config.schedules import (
     InverseSqrt,
     Schedule,
@@ -49,6 +52,7 @@ from .config.training import DivergenceConfig, InitFrom, TrainerConfig, Training
 from .config.transformer import LogitCap, ModelConfig, TransformerConfig
 from .errors import InputError
 from .laws import NoBestSizeError, TooFewRunsError, audit, compare, fit, forecast, load_law, load_runs
+from .models.options import ForwardOptions
 from .optim.param_info import ParamInfo
 from .study import (
     MUON_WSD,
@@ -69,20 +73,22 @@ from .study import (
 )
 from .tasks.climate.config import ClimateConfig, ClimateDataConfig, ClimateFiles, CnnLstmConfig, SyntheticClimate
 from .tasks.climate.emulator import load_emulator
+from .tasks.language.model_check import check_model
 
 __version__: str
 __all__ = [
     "MUON_WSD", "AdafactorConfig", "AdamWConfig", "AnvilConfig", "ArrayLengths", "ClimateConfig", "ClimateDataConfig",
     "ClimateFiles", "CnnLstmConfig", "DataConfig", "DesignConfig", "DivergenceConfig", "ExecutionConfig",
-    "ExpectedCurve", "FileLengths", "GroupedOptimizerConfig", "InitFrom", "InputError", "InverseSqrt", "IsoFlopDesign",
-    "KeepConfig", "LadderDesign", "LengthsConfig", "LionConfig", "LogitCap", "LognormalLengths", "MeshConfig",
-    "Mixture", "ModelConfig", "MomentumRamp", "MuonConfig", "NoBestSizeError", "Optimizer", "OptimizerConfig",
-    "ParamGroup", "ParamInfo", "PowerFactor", "PythonSource", "RMSpropConfig", "RecordedForecast", "RolloutConfig",
-    "RolloutLimits", "SGDConfig", "ScalingRule", "Schedule", "ScheduleConfig", "SlurmConfig", "Stage", "StagedSchedule",
-    "SyntheticClimate", "Target", "TextFiles", "TokenFiles", "TooFewRunsError", "TrainedBPE", "TrainerConfig",
-    "TrainingConfig", "TransformerConfig", "TuningConfig", "ValidationSet", "WandbConfig", "WarmupCosineDecay",
-    "WarmupDecay", "WarmupStableDecay", "WeightedSource", "audit", "collect_garbage", "compare", "diff_runs", "doctor",
-    "export_run", "fit", "forecast", "list_runs", "load_curves", "load_emulator", "load_law", "load_runs",
-    "merge_stores", "plan", "register_optimizer", "register_schedule", "remove_runs", "run_sweep", "show_run",
-    "suggest", "write_grid", "write_report",
+    "ExpectedCurve", "FileLengths", "ForwardOptions", "GroupedOptimizerConfig", "InitFrom", "InputError", "InverseSqrt",
+    "IsoFlopDesign", "KeepConfig", "LadderDesign", "LengthsConfig", "LionConfig", "LogitCap", "LognormalLengths",
+    "MeshConfig", "Mixture", "Model", "ModelConfig", "MomentumRamp", "MuonConfig", "NoBestSizeError", "Optimizer",
+    "OptimizerConfig", "ParamGroup", "ParamInfo", "PowerFactor", "Proportions", "PythonSource", "RMSpropConfig",
+    "RecordedForecast", "RolloutConfig", "RolloutLimits", "RopeScaling", "SGDConfig", "ScalingRule", "Schedule",
+    "ScheduleConfig", "SlurmConfig", "Stage", "StagedSchedule", "SyntheticClimate", "Target", "TextFiles", "TokenFiles",
+    "TooFewRunsError", "TrainedBPE", "TrainerConfig", "TrainingConfig", "TransformerConfig", "TuningConfig",
+    "ValidationSet", "WandbConfig", "WarmupCosineDecay", "WarmupDecay", "WarmupStableDecay", "WeightedSource", "audit",
+    "check_model", "collect_garbage", "compare", "diff_runs", "doctor", "export_run", "fit", "forecast", "list_runs",
+    "load_curves", "load_emulator", "load_law", "load_runs", "merge_stores", "plan", "register_model",
+    "register_optimizer", "register_schedule", "remove_runs", "run_sweep", "show_run", "suggest", "write_grid",
+    "write_report",
 ]  # fmt: skip

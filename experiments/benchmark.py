@@ -1,6 +1,7 @@
 """Us beside PyTorch, in turns within one run. Use a Linux machine with nothing else going.
 
     python -m experiments.benchmark [steady] [study] [overheads]    # on a CPU; all three take over an hour
+    python -m experiments.benchmark experts                         # 8 experts beside a dense model
     python -m experiments.benchmark breakdown                       # where a step's time goes
     python -m experiments.benchmark gpu
 
@@ -46,6 +47,7 @@ def main():
             "steady": lambda: steady.on_cpu(scratch, torch_python(given.torch), given.rounds, given.shapes),
             "study": lambda: study.on_cpu(scratch, torch_python(given.torch), given.study_rounds, given.study_modes),
             "overheads": lambda: overheads.on_cpu(scratch, given.rounds),
+            "experts": lambda: steady.experts(scratch, given.rounds, given.shapes),
             "breakdown": lambda: as_a_worker("breakdown", scratch, cores()[:1]),
             "gpu": lambda: steady.on_gpu(scratch, torch_python(given.torch), given.rounds),
         }

@@ -42,7 +42,7 @@ def sizes(parameterization, width, depth, cache):
         options = ForwardOptions(kernels=Kernels(scan=True), spans=run.spec.phases[0].shape.spans)
         embedded = bound.embed(tokens)
         scores = run.config.model.logits(256, bound(tokens, options), params["head"])
-        return embedded, bound.residual_stream(embedded, options), scores
+        return embedded, bound.residual_stream(embedded, options)[0], scores
 
     tokens = inputs.micro_batches["tokens"][0, 0]
     before = jax.device_get(activations(state.params, tokens))

@@ -1,11 +1,12 @@
-"""Does `transformers` load our exports, and give our logits and our token ids?
+"""Do we and `transformers` give the same logits, for models that either has saved?
 
 PyTorch is no dependency of ours, so it gets an environment of its own:
 
     python -m venv .venv-torch && .venv-torch/bin/pip install torch transformers
     python experiments/export_logits.py .venv-torch/bin/python
 
-Each case is really trained, exported, and loaded there by AutoModelForCausalLM and AutoTokenizer. The exit status is 1
+Out: each case is really trained, exported, and loaded there by AutoModelForCausalLM and AutoTokenizer. In: a model of
+each family is made there with random weights, saved in shards, and read as `init_from` reads it. The exit status is 1
 if any logit differs by more than 1e-4, or any token differs.
 """
 
@@ -23,7 +24,21 @@ TEXT = "Größer is better , isn't it ?\n" + (CORPUS / "validation.txt").read_te
 SEQ_LEN = 64
 BPE = {"kind": "bpe", "vocab_size": 300}
 STAGE = {"duration": 0.5, "batch_tokens": 512, "seq_len": SEQ_LEN}
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12}
+SHAPE |= {"intermediate_size": 24, "vocab_size": 270, "max_position_embeddings": 128}
+LONGER = {"factor": 4.0, "original_max_position_embeddings": 32}
+WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+    | {"rope_scaling": LONGER | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    "mistral": {"sliding_window": 9, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    "qwen2": WINDOW | {"max_window_layers": 1},
+    "qwen3": WINDOW | {"max_window_layers": 2, "rope_scaling": LONGER | {"rope_type": "yarn"}},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 20},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 8, "attention_bias": True},
+}
 CASES = {
+    **{name: {"model": SHAPE | keys | {"model_type": name}} for name, keys in FAMILIES.items()},
     "Llama, bytes": {},
     "Llama, BPE, tied, grouped queries, muP, own scale and theta": {
         "data.tokenizer": BPE,
@@ -47,7 +62,6 @@ def ours(root):
     from cs_scaling import TrainingConfig, run_sweep
     from cs_scaling.data.cache import Cache
     from cs_scaling.data.sources import shared_vocabulary, sources_of
-    from cs_scaling.models.options import ForwardOptions
     from cs_scaling.runner import WEIGHTS
     from cs_scaling.store import Store
     from cs_scaling.study.export import export_run
@@ -70,9 +84,56 @@ def ours(root):
         tokens = vocabulary.encoder()([TEXT])[0].astype(int)
         model = flat_model(config.model, vocabulary.size, config.stages is not None)
         weights = jax.device_put(load_weights(store.run(run_id).outputs_with_weights() / WEIGHTS))
-        features = model.bind(weights)(tokens[None, :SEQ_LEN], ForwardOptions(spans=config.model.spans(None)[0]))
-        logits = config.model.logits(vocabulary.size, features, weights["head"])[..., : vocabulary.size]
-        np.savez(root / f"{number}.npz", tokens=tokens, logits=np.asarray(logits))
+        logits = our_logits(config.model, model.bind(weights), tokens[None, :SEQ_LEN], vocabulary.size)
+        np.savez(root / f"{number}.npz", tokens=tokens, logits=logits)
+
+
+def our_logits(config, module, tokens, vocab_size):
+    import jax
+
+    from cs_scaling.models.options import ForwardOptions
+    from cs_scaling.tasks.language.task import forward
+
+    features = jax.jit(lambda: forward(module, tokens, ForwardOptions(spans=config.spans(None)[0]))[0])()
+    return np.asarray(config.logits(vocab_size, features, module.head[...])[..., : config.table_rows(vocab_size)])
+
+
+def read_theirs(root):
+    import jax
+
+    from cs_scaling import TrainingConfig
+    from cs_scaling.data import CorpusFacts
+    from cs_scaling.data.cache import Cache
+    from cs_scaling.tasks.language.pretrained import from_pretrained
+    from cs_scaling.tasks.language.runner import language_spec
+    from cs_scaling.tasks.language.task import flat_model
+
+    passed = True
+    for name in FAMILIES:
+        config, expected = TrainingConfig(init_from=root / name, steps=1), np.load(root / f"{name}.npz")
+        read = from_pretrained(config, language_spec(config, CorpusFacts(256), "plain"), 256, Cache(root)).read_weights
+        model = flat_model(config.model, 256)
+        weights = {path: read(path, shape, (slice(None),) * len(shape)) for path, shape in model.shapes.items()}
+        logits = our_logits(config.model, model.bind(jax.device_put(weights)), expected["tokens"], 256)
+        difference, shards = np.abs(logits - expected["logits"]).max(), len(list((root / name).glob("*.safetensors")))
+        print(f"In, {name}: {shards} shards, largest logit {np.abs(logits).max():.3g}, difference {difference:.2g}")
+        passed &= difference <= TOLERANCE
+    return passed
+
+
+def save_theirs(root):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    for name, keys in FAMILIES.items():
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name, **SHAPE, **keys))
+        tokens = torch.randint(256, (2, SEQ_LEN))
+        with torch.no_grad():
+            for weights in model.parameters():
+                weights += 0.2 * torch.randn_like(weights)
+            np.savez(root / f"{name}.npz", tokens=tokens.numpy(), logits=model.eval()(tokens).logits.numpy())
+        model.save_pretrained(root / name, max_shard_size="40KB")
 
 
 def theirs(root):
@@ -100,16 +161,18 @@ def theirs(root):
             "every_weight_used": not any(loading.values()),
             "generates": generated == 8,
         }
-        print(f"{name}: {json.dumps(found)}")
+        print(f"Out, {name}: {json.dumps(found)}")
         passed &= found["largest_difference"] <= TOLERANCE and all(value is not False for value in found.values())
     return passed
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--theirs"]:
+        save_theirs(Path(sys.argv[2]))
         sys.exit(0 if theirs(Path(sys.argv[2])) else 1)
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
         ours(Path(scratch))
-        sys.exit(subprocess.run([sys.argv[1], __file__, "--theirs", scratch], check=False).returncode)
+        failed = subprocess.run([sys.argv[1], __file__, "--theirs", scratch], check=False).returncode
+        sys.exit(0 if read_theirs(Path(scratch)) and not failed else 1)

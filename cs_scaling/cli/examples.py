@@ -14,9 +14,9 @@ _PACKAGE = Path(__file__).parent.parent
 def examples(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write them.")] = Path("sweeps"),
 ) -> None:
-    """Write the example grid files into a folder. Files that you have changed are left alone."""
+    """Write the example grid files and their plug-in into a folder. Files that you have changed are left alone."""
     shipped = _PACKAGE / "examples" if (_PACKAGE / "examples").is_dir() else _PACKAGE.parent / "sweeps"
-    for example in sorted(shipped.glob("*.yaml")):
+    for example in sorted([*shipped.glob("*.yaml"), *shipped.glob("*.py")]):
         target = typed_path(folder) / example.name
         if target.exists() and target.read_bytes() != example.read_bytes():
             print_warnings([f"{target} differs from the example, and is left as it is."])

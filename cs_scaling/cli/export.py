@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from cs_scaling.cli.output import JsonFlag, print_json, print_warnings
+from cs_scaling.cli.sweep import PluginOption
 
 
 def export(
@@ -17,9 +18,7 @@ def export(
     step: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="A kept checkpoint, for the final weights.")
     ] = None,
-    plugin: Annotated[
-        list[str] | None, typer.Option(metavar="MODULE", help="One of the grid file's plugins. Repeatable.")
-    ] = None,
+    plugin: PluginOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a finished run as a Hugging Face model folder, or say which option prevents it."""

@@ -1,6 +1,7 @@
 """`cs-scaling forecast`."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,6 +27,9 @@ def forecast(
         str | None, typer.Option(metavar="COUNT", help="How much data there is; repeats count for less.")
     ] = None,
     max_params: Annotated[str | None, typer.Option(metavar="COUNT", help="The largest size to choose.")] = None,
+    max_params_total: Annotated[
+        str | None, typer.Option(metavar="COUNT", help="The same, with every expert counted.")
+    ] = None,
     law: Annotated[str | None, typer.Option(metavar="NAME", help="Use this law alone.")] = None,
     write_grid: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the best run for --budget as a grid file.")
@@ -45,10 +49,15 @@ def forecast(
     Without --at or --budget, predicts the best run at ten times the largest one's compute.
     """
     from cs_scaling import laws
-    from cs_scaling.laws.targets import load_targets, targets_by_group
+    from cs_scaling.laws.targets import load_targets, only_length, targets_by_group
 
     budgets = [tables.budget("--budget", text) for text in budget or ()]
-    limits = tables.amounts(inference_tokens=inference_tokens, unique_tokens=unique_tokens, max_params=max_params)
+    limits = tables.amounts(
+        inference_tokens=inference_tokens,
+        unique_tokens=unique_tokens,
+        max_params=max_params,
+        max_params_total=max_params_total,
+    )
     if write_grid and (len(budgets) != 1 or by):
         raise InputError("--write-grid takes one --budget, and no --by; choose a group with --where.")
     for flag, value in (("--recipe", recipe), ("--devices", devices), ("--days", days)):
@@ -57,7 +66,7 @@ def forecast(
     runs = tables.read_table(table, column, where)
     groups, targets = tables.groups(runs, by), {}
     if at is not None:
-        wanted = load_targets(at, tables.chosen_columns(column))
+        wanted = load_targets(at, tables.chosen_columns(column), only_length(runs))
         targets = targets_by_group(wanted, runs, by) if by else {"": wanted}
         if not budgets and (unasked := [label for label in groups if label not in targets]):
             note(f"{at} asks nothing about {by} = {', '.join(unasked)}.")
@@ -81,14 +90,10 @@ def forecast(
 
 def _show(result: tables.Result) -> None:
     print(f"From {result['n_runs']} runs: {result['method']}\n")
-    print_table(
-        ("params", "tokens", "FLOPs", "loss", "90% range", "reach"),
-        [
-            (format_count(run["params"]), format_count(run["tokens"]), f"{run['flops']:.3g}", f"{run['loss']:.5g}",
-             f"{run['low']:.4g} to {run['high']:.4g}", f"{format_count(run['reach'])}× the largest run")
-            for run in result["predictions"]
-        ],
-    )  # fmt: skip
+    _show_runs(result["predictions"])
+    if result.get("by_experts"):
+        print("\nThe best run with each number of experts.")
+        _show_runs(result["by_experts"])
     if sized := [run for run in result["predictions"] if not math.isnan(run.get("params_low", math.nan))]:
         print("\nThe best size, and how much higher the loss is at each end of its range.")
         print_table(
@@ -114,3 +119,19 @@ def _show(result: tables.Result) -> None:
     if "grid" in result:
         print("", *result["grid"]["notes"], sep="\n")
         print(f"Wrote {result['grid']['path']}; train it with cs-scaling sweep.")
+
+
+def _show_runs(runs: list[dict[str, float]]) -> None:
+    """Without the columns that these runs lack."""
+    columns: dict[str, tuple[str, Callable[[dict[str, float]], str]]] = {
+        "experts": ("experts", lambda run: f"{run['experts']:g}"),
+        "params": ("params", lambda run: format_count(run["params"])),
+        "in all": ("params_total", lambda run: format_count(run["params_total"]) if run["params_total"] > 0 else ""),
+        "tokens": ("tokens", lambda run: format_count(run["tokens"])),
+        "FLOPs": ("flops", lambda run: f"{run['flops']:.3g}"),
+        "loss": ("loss", lambda run: f"{run['loss']:.5g}"),
+        "90% range": ("low", lambda run: f"{run['low']:.4g} to {run['high']:.4g}"),
+        "reach": ("reach", lambda run: f"{format_count(run['reach'])}× the largest run"),
+    }
+    shown = {title: show for title, (name, show) in columns.items() if any(run.get(name, 0) > 0 for run in runs)}
+    print_table(tuple(shown), [[show(run) for show in shown.values()] for run in runs])

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cs_scaling.cli.output import JsonFlag, print_json, print_warnings
-from cs_scaling.cli.sweep import OutOption
+from cs_scaling.cli.sweep import OutOption, PluginOption
 
 
 def plan(
@@ -19,6 +19,11 @@ def plan(
         str | None, typer.Option(metavar="NAME", help="bytes, bpe, a Hugging Face name or a tokenizer.json.")
     ] = None,
     vocab_size: Annotated[int | None, typer.Option(metavar="N", help="Of a BPE, or of token files.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|PATH", help="A plug-in's kind, a config.json to scale down, or '{num_experts: 8}'."),
+    ] = None,
+    plugin: PluginOption = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Such as H100. By default, what is here.")] = None,
     devices: Annotated[int | None, typer.Option(metavar="N", help="How many of them you have.")] = None,
     days: Annotated[float | None, typer.Option(metavar="N", help="How long the big run may take.")] = None,
@@ -38,6 +43,8 @@ def plan(
         data=data,
         tokenizer=tokenizer,
         vocab_size=vocab_size,
+        model=model,
+        plugins=plugin or (),
         device=device,
         devices=devices,
         days=days,

@@ -12,6 +12,9 @@ from cs_scaling.io.units import counted
 if TYPE_CHECKING:
     from cs_scaling.study.study import Study, StudyResult
 
+PluginOption = Annotated[
+    list[str] | None, typer.Option(metavar="MODULE", help="A module or .py file, as under `plugins`. Repeatable.")
+]
 OutOption = Annotated[str, typer.Option(metavar="DIR|URL", help="Where runs are stored; sweeps under it share them.")]
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="PATH=VALUE", help="Change one value of the grid file.")

@@ -31,6 +31,13 @@ UNLESS_SET = Field(exclude_if=lambda value: not value)
 """Marks a field that stored plans and the runs table show only where it is used."""
 
 
+def later(default: Any) -> Any:
+    """The default of a field that was added later: at this value, ids, stored plans and the runs table omit it."""
+    field = Field(default, exclude_if=lambda value: value == default)
+    field.metadata.append(AddedLater(default))
+    return field
+
+
 class Config(BaseModel):
     """A frozen, hashable value that refuses unknown keys. Use tuples for sequences."""
 

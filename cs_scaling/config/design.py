@@ -42,11 +42,13 @@ class Target(Config):
     inference_tokens: LargeCount | None = None
     """How many tokens the model will serve. The budget pays for those too, which favours a smaller size."""
     max_params: Size | None = None
+    max_params_total: Annotated[Size | None, UNLESS_SET] = None
+    """The same, with every expert counted."""
 
     @property
     def limits(self) -> dict[str, Any]:
         """As arguments of `forecast`."""
-        return self.model_dump(include={"inference_tokens", "max_params"}, exclude_none=True)
+        return self.model_dump(include={"inference_tokens", "max_params", "max_params_total"}, exclude_none=True)
 
 
 class Design(Config):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, ValidationError, WrapValidator, field_validator, model_validator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
-from cs_scaling.config.base import UNLESS_SET, AddedLater, Config, Count, Positive, Text, Whole
+from cs_scaling.config.base import UNLESS_SET, Config, Count, Positive, Text, Whole, later
 from cs_scaling.config.devices import DEVICES, Platform, device_named
 
 
@@ -31,14 +31,16 @@ class MeshConfig(Config):
     """Splits the batch, the weights and the optimizer's state."""
     tensor: Count = 1
     """Splits heads and the MLP's width."""
+    expert: Count = later(1)
+    """Splits the batch, and each layer's experts."""
 
     @property
     def size(self) -> int:
-        return self.data * self.fsdp * self.tensor
+        return self.batch_shards * self.tensor
 
     @property
     def batch_shards(self) -> int:
-        return self.data * self.fsdp
+        return self.data * self.fsdp * self.expert
 
 
 class KeepConfig(Config):
@@ -150,7 +152,7 @@ class ExecutionConfig(Config):
     tensorboard: bool = False
     """Whether to write each run's metrics for TensorBoard, in the sweep's folder."""
     wandb: WandbConfig | None = None
-    devices: Annotated[Count | None, AddedLater(None), UNLESS_SET] = None
+    devices: Count | None = later(None)
     """How many devices the whole sweep may use at once. On a CPU, each core is one."""
     stop_off_track: Annotated[bool, UNLESS_SET] = False
     """Whether to stop a run whose loss is clearly above the curve of the grid's `forecast`."""

@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Mapping, Set
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
-from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationError, ValidationInfo
+from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler, ValidationError
 from pydantic_core import PydanticCustomError, core_schema
 
 from cs_scaling.config.base import C, Config
@@ -42,7 +42,11 @@ class Kinds(Generic[C]):
         self.classes[field.default] = cls
         return cls
 
-    def _validate(self, value: object, info: ValidationInfo) -> Config:
+    def class_of(self, fields: Mapping[str, Any]) -> type[Config] | None:
+        """The class that these fields name, if there is one."""
+        return self.classes.get(str(fields.get("kind", self.default)))
+
+    def validate(self, value: object, context: Any = None) -> C:
         if isinstance(value, self.base):
             return value
         if not isinstance(value, Mapping):
@@ -52,7 +56,7 @@ class Kinds(Generic[C]):
             hint = did_you_mean(kind, self.classes)
             raise PydanticCustomError("unknown_kind", "unknown kind {kind}. {hint}", {"kind": repr(kind), "hint": hint})
         try:
-            return self.classes[kind].model_validate(value, context=info.context)
+            return cast(C, self.classes[kind].model_validate(value, context=context))
         except ValidationError:
             if "kind" not in value:
                 self._suggest_a_kind(value.keys())
@@ -67,7 +71,9 @@ class Kinds(Generic[C]):
 
     def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
         as_its_own_class = core_schema.simple_ser_schema("any")
-        return core_schema.with_info_plain_validator_function(self._validate, serialization=as_its_own_class)
+        return core_schema.with_info_plain_validator_function(
+            lambda value, info: self.validate(value, info.context), serialization=as_its_own_class
+        )
 
     def __get_pydantic_json_schema__(self, schema: object, handler: GetJsonSchemaHandler) -> dict[str, Any]:
         return {"type": "object", "x-kinds": self.base.__name__}  # `cs-scaling schema` lists the members here

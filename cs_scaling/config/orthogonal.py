@@ -201,7 +201,7 @@ class AnvilConfig(Partitioned, _AnvilRule):
         scalars = _adam(self, scalar_peak, beta1=self.scalar_beta1, beta2=self.scalar_beta2, weight_decay=0.0, **both)
         return [
             Part("anvil", _rule_of(self, _AnvilRule), ("hidden",)),
-            Part("adam", tables, ("embedding", "head"), follows_ramp=False),
+            Part("adam", tables, ("embedding", "head", "router"), follows_ramp=False),
             Part("scalars", scalars, ("norm", "bias"), follows_ramp=False),
         ]
 

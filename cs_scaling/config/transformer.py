@@ -1,17 +1,22 @@
 """Our transformer's config: its fields, counts and parts. Field names are Hugging Face's where it has one."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, ValidationInfo, model_validator
 
-from cs_scaling.config.base import Config, Count, Number, Positive, Whole
+from cs_scaling.config.base import UNLESS_SET, Config, Count, Number, Positive, Unhashed, Whole, later, omit
+from cs_scaling.config.experts import ExpertFields
+from cs_scaling.config.families import FamilyName, Proportions, as_our_fields
 from cs_scaling.config.models import Model, ModelConfig, register_model
 from cs_scaling.config.optimizer_base import Infos, Optimizer
+from cs_scaling.config.rope import RopeScaling
 from cs_scaling.config.stages import StagedSchedule
 from cs_scaling.models.activations import Activations
-from cs_scaling.models.options import Span, Spans
+from cs_scaling.models.options import Initializer, Span, Spans, mean_keys
 from cs_scaling.optim.param_info import ParamInfo
 
 if TYPE_CHECKING:
@@ -30,8 +35,11 @@ class LogitCap(Config):
 
 
 @register_model
-class TransformerConfig(Model):
-    """A pre-norm decoder with RMSNorm, rotary positions and SwiGLU. The vocabulary comes from the data."""
+class TransformerConfig(ExpertFields, Model):
+    """A pre-norm decoder with RMSNorm, rotary positions and SwiGLU. It also takes the keys of a config.json.
+
+    A subclass replaces a part by defining `attention`, `mlp` or `norm`.
+    """
 
     kind: Literal["transformer"] = "transformer"
     head_dim: Count = 16
@@ -48,7 +56,8 @@ class TransformerConfig(Model):
     attention_scale: Positive | None = None
     """By default, one over the root of `head_dim`."""
     long_window_layers: tuple[Whole, ...] | None = None
-    """The layers that take a stage's long window. By default every fourth, counting back from the last."""
+    """The layers that take a stage's long window: by default every fourth, counting back from the last.
+    Under `sliding_window`, those that ignore it: by default none."""
     logit_cap: LogitCap | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     """What matrices are multiplied in. Weights are always float32."""
@@ -57,12 +66,39 @@ class TransformerConfig(Model):
     """The width at which `mup` and `completep` equal `standard`."""
     base_num_hidden_layers: Count | None = None
     """The depth at which `completep` equals `mup`."""
+    num_attention_heads: Count | None = later(None)
+    """By default as many as fill the width. Given without `head_dim`, it decides that."""
+    qkv_bias: bool = later(False)
+    """Whether queries, keys and values have biases."""
+    attention_bias: bool = later(False)
+    """Whether those do, and attention's output too."""
+    mlp_bias: bool = later(False)
+    rope_scaling: RopeScaling | None = later(None)
+    sliding_window: Count | None = later(None)
+    """How many tokens a query sees, itself included."""
+    vocab_size: Annotated[Count, Field(le=2**24)] | None = later(None)
+    """By default the data's. A published model often has a few more."""
+    family: Annotated[FamilyName | None, Unhashed(), UNLESS_SET] = None
+    """The `model_type` that it came from. It is exported as that."""
+    scaled_from: Annotated[Proportions | None, Unhashed(), UNLESS_SET] = None
+    """The shape whose proportions it keeps when it is given another size, as in a ladder and its big run."""
+    max_position_embeddings: Annotated[Count | None, Unhashed(), UNLESS_SET] = None
+    """The context that an export states. By default the run's."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_hugging_face(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        return as_our_fields(given, cls.model_fields, (info.context or {}).get("folder"))
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
+        if self.num_attention_heads and "head_dim" not in self.model_fields_set:
+            self.__dict__["head_dim"] = max(1, self.hidden_size // self.num_attention_heads)
         if self.head_dim % 2:
             raise ValueError(f"head_dim must be even for rotary positions, but is {self.head_dim}")
-        if self.hidden_size % self.head_dim:
+        if self.hidden_size % self.head_dim and not self.num_attention_heads:
             below = self.hidden_size // self.head_dim * self.head_dim
             near = " or ".join(str(size) for size in (below, below + self.head_dim) if size)
             raise ValueError(f"hidden_size {self.hidden_size} is no multiple of head_dim {self.head_dim}; try {near}")
@@ -84,27 +120,86 @@ class TransformerConfig(Model):
             raise ValueError("completep needs base_num_hidden_layers, the depth at which rates were tuned")
         return self
 
+    @model_validator(mode="after")
+    def _experts_are_ours(self) -> Self:
+        if self.experts > 1 and (self.mlp_bias or type(self).mlp is not TransformerConfig.mlp):
+            raise ValueError("experts are SwiGLUs without biases; remove num_experts, or mlp_bias or the plug-in's mlp")
+        return self
+
     def check(self, stages: StagedSchedule | None, optimizer: Optimizer) -> None:
         if stages and stages.untie_step is not None and not self.tie_word_embeddings:
             raise ValueError("stages.untie_stage needs model.tie_word_embeddings: true")
+        if stages and stages.has_windows and self.sliding_window:
+            raise ValueError("model.sliding_window and the stages' windows each say how far to attend; remove one")
         if self.parameterization != "standard":
             optimizer.check_scaling()
 
-    def build(self, vocab_size: int, rngs: "nnx.Rngs") -> "nnx.Module":
-        from cs_scaling.models.transformer import Attention, Blocks, SwiGLU, Transformer, normal
+    def attention(self, rngs: "nnx.Rngs") -> "nnx.Module | None":
+        """One layer's attention in place of ours, called as `(x_BTD, attend, options)`."""
+        return None
 
-        layers, width, eps = self.num_hidden_layers, self.hidden_size, self.rms_norm_eps
+    def mlp(self, rngs: "nnx.Rngs") -> "nnx.Module | None":
+        """One layer's MLP in place of ours, called as `(x_BTD)`."""
+        return None
+
+    def norm(self, rngs: "nnx.Rngs") -> "nnx.Module | None":
+        """One norm of the residual stream in place of ours, called as `(x_BTD)`."""
+        return None
+
+    def build(self, vocab_size: int, rngs: "nnx.Rngs") -> "nnx.Module":
+        from cs_scaling.models.transformer import Blocks, Transformer, normal, ones, stacked
+
+        layers, width = self.num_hidden_layers, self.hidden_size
         matrices = partial(normal, self.initializer_range * self.width_multiple**-0.5, rngs, layers)
-        attention = Attention(matrices, *self.attention_sizes, qk_norm_eps=eps if self.qk_norm else None)
-        blocks = Blocks(attention, SwiGLU(matrices, width, self.mlp_size), layers, width, eps, 1 / self.depth_multiple)
-        table = partial(normal, self.initializer_range, rngs)
-        return Transformer(blocks, table, vocab_size, self.tie_word_embeddings, self.long_layers, self.dtype)
+        blocks = Blocks(
+            stacked(self.attention, layers, rngs) or self._our_attention(matrices),
+            stacked(self.mlp, layers, rngs) or self._our_mlp(matrices),
+            lambda: stacked(self.norm, layers, rngs) or ones(layers, width),
+            self.rms_norm_eps,
+            1 / self.depth_multiple,
+        )
+        return Transformer(
+            blocks,
+            self.norm(rngs) or ones(width),
+            lambda rows: normal(self.initializer_range, rngs, rows, width),
+            self.table_rows(vocab_size),
+            self.tie_word_embeddings,
+            tuple(layer in self.long_layers for layer in range(layers)),
+            self.dtype,
+        )
+
+    def _our_attention(self, matrices: Initializer) -> "nnx.Module":
+        from cs_scaling.models.transformer import Attention
+
+        eps = self.rms_norm_eps if self.qk_norm else None
+        attention = Attention(matrices, self.hidden_size, *self.attention_sizes, qk_norm_eps=eps)
+        attention.add_biases(*self._biased("attention"))
+        return attention
+
+    def _our_mlp(self, matrices: Initializer) -> "nnx.Module":
+        from cs_scaling.models.transformer import SwiGLU
+
+        if self.experts > 1:
+            return self._experts(matrices, self.hidden_size, self.expert_size)
+        mlp = SwiGLU(matrices, self.hidden_size, self.active_mlp_size)
+        mlp.add_biases(*self._biased("mlp"))
+        return mlp
+
+    def _biased(self, part: str) -> dict[str, int]:
+        """The matrices of this part that have a bias, and their outputs."""
+        if part == "mlp":
+            outputs = {"gate": self.active_mlp_size, "up": self.active_mlp_size, "down": self.hidden_size}
+            return outputs if self.mlp_bias else {}
+        keys = self.key_value_heads * self.head_dim
+        inward = {"query": self.heads * self.head_dim, "key": keys, "value": keys}
+        return inward | {"output": self.hidden_size} if self.attention_bias else inward if self.qkv_bias else {}
 
     def logits(self, vocab_size: int, features: "Array", head_VD: "Array") -> "Array":
         """Over the padded vocabulary, the padding being impossible."""
         import jax
         import jax.numpy as jnp
 
+        vocab_size = self.table_rows(vocab_size)
         x = super().logits(vocab_size, features, head_VD) / self.width_multiple
         if cap := self.logit_cap:
             x = cap.scale * jax.nn.sigmoid((x + cap.shift) / cap.width)
@@ -118,26 +213,52 @@ class TransformerConfig(Model):
         outward = replace(inward, sharding=(None, "tensor", "fsdp"))
         # Split by vocabulary alone: a table split both ways makes the compiler gather all of it.
         head = ParamInfo("head", (("fsdp", "tensor"), None), eps_scale=1 / width)
-        return {
+        mlp = {"gate": inward, "up": inward, "down": replace(outward, mlp_output=True)}
+        if self.experts > 1:
+            share = self.num_experts_per_tok / self.experts
+            mlp = {
+                n: replace(info, sharding=(None, "expert", *info.sharding[1:]), active=share) for n, info in mlp.items()
+            }
+            mlp["router"] = replace(inward, role="router", sharding=())
+        biases = [f"blocks/{part}/{name}_bias" for part in ("attention", "mlp") for name in self._biased(part)]
+        ours = {
             **({} if self.tie_word_embeddings else {"embedding": replace(head, role="embedding")}),
             "blocks/attention_norm": norm,
             **{f"blocks/attention/{name}": inward for name in ("query", "key", "value")},
             "blocks/attention/output": outward,
             "blocks/mlp_norm": norm,
-            **{f"blocks/mlp/{name}": inward for name in ("gate", "up")},
-            "blocks/mlp/down": replace(outward, mlp_output=True),
+            **{f"blocks/mlp/{name}": info for name, info in mlp.items()},
             **{f"blocks/attention/{name}_norm": norm for name in ("query", "key") if self.qk_norm},
+            **dict.fromkeys(biases, replace(norm, role="bias")),
             "final_norm": ParamInfo("norm", eps_scale=1 / width),
             "head": head,
         }
+        return ours if self._is_ours else self._with_new_parts(ours, inward)
+
+    def _with_new_parts(self, ours: Infos, hidden: ParamInfo) -> Infos:
+        from cs_scaling.config import tracing
+
+        shapes = tracing.flat_module(self).shapes
+        found = tracing.inferred_infos(self, self.roles, stack="blocks/")
+        for path, info in found.items():
+            if path in ours and ours[path].role == info.role and len(ours[path].sharding) in (0, len(shapes[path])):
+                found[path] = ours[path]
+            elif info.role == "hidden":
+                found[path] = replace(
+                    info, lr_scale=hidden.lr_scale, decay_scale=hidden.decay_scale, eps_scale=hidden.eps_scale
+                )
+        return found
 
     def initial_span(self, window: int | None = None) -> Span:
         frequencies = tuple(self.rope_theta ** (-i / self.head_dim) for i in range(0, self.head_dim, 2))
-        return Span(window, frequencies, self.attention_scale or self.head_dim**-0.5)
+        scale = self.attention_scale or self.head_dim**-0.5
+        if scaling := self.rope_scaling:
+            frequencies, scale = scaling.slowed(frequencies, self.rope_theta), scale * scaling.sharpness
+        return Span(window, frequencies, scale)
 
     def spans(self, stages: StagedSchedule | None) -> list[Spans]:
         """Whenever the long window changes, YaRN moves both kinds of layer to their new windows."""
-        short = long = self.initial_span()
+        short, long = self.initial_span(self.sliding_window and self.sliding_window - 1), self.initial_span()
         if stages is None:
             return [(short, long)]
         spans: list[Spans] = []
@@ -151,7 +272,7 @@ class TransformerConfig(Model):
 
     @property
     def tensor_shards(self) -> int:
-        return self.key_value_heads
+        return math.gcd(self.key_value_heads, self.expert_size) if self.experts > 1 else self.key_value_heads
 
     @property
     def compute_dtype(self) -> str:
@@ -163,7 +284,7 @@ class TransformerConfig(Model):
 
     @property
     def heads(self) -> int:
-        return self.hidden_size // self.head_dim
+        return self.num_attention_heads or self.hidden_size // self.head_dim
 
     @property
     def key_value_heads(self) -> int:
@@ -175,8 +296,22 @@ class TransformerConfig(Model):
         return self.intermediate_size or -(-8 * self.hidden_size // (3 * multiple)) * multiple
 
     @property
+    def expert_size(self) -> int:
+        return self.moe_intermediate_size or -(-self.mlp_size // (4 * self.num_experts_per_tok)) * 4
+
+    @property
+    def active_mlp_size(self) -> int:
+        """The hidden units that a token passes through in each layer. One expert makes a dense model of as many."""
+        is_routed = self.experts > 1 or self.moe_intermediate_size
+        return self.num_experts_per_tok * self.expert_size if is_routed else self.mlp_size
+
+    @property
+    def expert_params(self) -> int:
+        return (self.experts > 1) * 3 * self.num_hidden_layers * self.experts * self.hidden_size * self.expert_size
+
+    @property
     def long_layers(self) -> tuple[int, ...]:
-        default = range(self.num_hidden_layers - 1, -1, -4)
+        default = () if self.sliding_window else range(self.num_hidden_layers - 1, -1, -4)
         return tuple(sorted(set(default if self.long_window_layers is None else self.long_window_layers)))
 
     @property
@@ -192,43 +327,84 @@ class TransformerConfig(Model):
         return self.num_hidden_layers / (base or self.num_hidden_layers)
 
     @property
+    def _is_ours(self) -> bool:
+        """A subclass may have replaced any part, so its counts are read from its module."""
+        return type(self) is TransformerConfig
+
+    @property
     def _matrix_params(self) -> int:
-        attention = 2 * (self.heads + self.key_value_heads) * self.head_dim
-        return self.num_hidden_layers * self.hidden_size * (attention + 3 * self.mlp_size)
+        attention, router = 2 * (self.heads + self.key_value_heads) * self.head_dim, (self.experts > 1) * self.experts
+        return self.num_hidden_layers * self.hidden_size * (attention + router + 3 * self.active_mlp_size)
 
     @property
     def params_non_embedding(self) -> int:
-        norms_per_layer = 2 * self.hidden_size + (2 * self.head_dim if self.qk_norm else 0)
-        return self._matrix_params + self.num_hidden_layers * norms_per_layer + self.hidden_size
+        if not self._is_ours:
+            return super().params_non_embedding
+        vectors = 2 * self.hidden_size + (2 * self.head_dim if self.qk_norm else 0)
+        vectors += sum(self._biased("attention").values()) + sum(self._biased("mlp").values())
+        return self._matrix_params + self.num_hidden_layers * vectors + self.hidden_size
+
+    def table_rows(self, vocab_size: int) -> int:
+        return self.vocab_size or vocab_size
+
+    def params_total(self, vocab_size: int) -> int:
+        if not self._is_ours:
+            return super().params_total(vocab_size)
+        idle = self.expert_params // self.experts * (self.experts - self.num_experts_per_tok)
+        return (
+            self.params(vocab_size)
+            + idle
+            + (not self.tie_word_embeddings) * self.table_rows(vocab_size) * self.hidden_size
+        )
 
     def flops_per_token(self, vocab_size: int, seq_len: int, windows: tuple[int, int] | None = None) -> float:
-        """Forward and backward: 6 per matrix weight, and 12 per unit of width for each key that a query sees."""
-        short, long = (_mean_keys(seq_len, window) for window in windows or (seq_len, seq_len))
+        """Forward and backward: 6 per matrix weight, and 12 per unit of the heads for each key that a query sees."""
+        if not self._is_ours:
+            return super().flops_per_token(vocab_size, seq_len, windows)
+        short, long = (
+            mean_keys(seq_len, window) for window in windows or (self.sliding_window and self.sliding_window - 1, None)
+        )
         n_long = len(self.long_layers)
         keys = n_long * long + (self.num_hidden_layers - n_long) * short
-        return 6.0 * (self._matrix_params + vocab_size * self.hidden_size) + 12.0 * self.hidden_size * keys
+        matrices = self._matrix_params + self.table_rows(vocab_size) * self.hidden_size
+        return 6.0 * matrices + 12.0 * (self.heads * self.head_dim) * keys
+
+    def check_counts(self, vocab_size: int) -> None:
+        if self.table_rows(vocab_size) < vocab_size:
+            raise ValueError(
+                f"model.vocab_size is {self.vocab_size:,}, and the data has {vocab_size:,} tokens. Give the data this "
+                "model's tokenizer, or set model.vocab_size to null"
+            )
+        if not self._is_ours:
+            super().check_counts(vocab_size)
 
     def activation_bytes(self, seq_len: int, fused_attention: bool) -> float:
-        per_token = (12 * self.hidden_size + 4 * self.mlp_size) * (4 if self.dtype == "float32" else 2)
+        queued = (self.experts > 1) * self.num_experts_per_tok * self.hidden_size
+        per_token = (12 * self.hidden_size + queued + 4 * self.active_mlp_size) * (4 if self.dtype == "float32" else 2)
         return self.num_hidden_layers * seq_len * (per_token + (0 if fused_attention else 8 * self.heads * seq_len))
 
-    def activations(self, seq_len: int, fused_attention: bool) -> Activations:
+    def activations(self, seq_len: int, fused_attention: bool) -> Activations | None:
         """A layer keeps its queries, keys and values, the MLP's two products, and a fused attention's result."""
-        unit = seq_len * (4 if self.dtype == "float32" else 2)
-        units = ((1 + fused_attention) * self.heads + 2 * self.key_value_heads) * self.head_dim + 2 * self.mlp_size
+        if not self._is_ours:
+            return None
+        unit, mlp = seq_len * (4 if self.dtype == "float32" else 2), 2 * self.active_mlp_size
+        units = ((1 + fused_attention) * self.heads + 2 * self.key_value_heads) * self.head_dim + mlp
         scores = 0 if fused_attention else 5 * self.heads * seq_len**2
-        return Activations(self.hidden_size * unit, units * unit, scores)
+        found = Activations(self.hidden_size * unit, units * unit, scores)
+        queued = self.num_experts_per_tok * self.hidden_size
+        return replace(found, routed=mlp * unit, queued=queued * unit) if self.experts > 1 else found
 
-    def effective(self, stages: StagedSchedule | None) -> Self:
+    def effective(self, stages: StagedSchedule | None, vocab_size: int | None = None) -> Self:
         """Without windows, it makes no difference which layers take the long one."""
-        if self.long_window_layers is None or (stages and stages.has_windows):
-            return self
-        return self.replace(long_window_layers=None)
+        has_windows = self.sliding_window or (stages and stages.has_windows)
+        idle = {"long_window_layers": not has_windows, "vocab_size": self.vocab_size == vocab_size}
+        changes = {name: None for name, is_idle in idle.items() if is_idle and getattr(self, name) is not None}
+        return self.replace(**changes) if changes else self
 
     def meaning(self) -> dict[str, object]:
         meaning = super().meaning() | {
             "num_key_value_heads": self.key_value_heads,
-            "intermediate_size": self.mlp_size,
+            "intermediate_size": self.active_mlp_size,
             "long_window_layers": self.long_layers,
             "attention_scale": None if self.attention_scale == self.head_dim**-0.5 else self.attention_scale,
         }
@@ -236,9 +412,6 @@ class TransformerConfig(Model):
             meaning["base_num_hidden_layers"] = None
         if self.parameterization == "standard":
             meaning["base_hidden_size"] = None
-        return meaning
-
-
-def _mean_keys(seq_len: int, window: int) -> float:
-    most = min(window + 1, seq_len)
-    return (most * (most + 1) / 2 + (seq_len - most) * most) / seq_len
+        implied = ["moe_intermediate_size", *(ExpertFields.model_fields if self.experts == 1 else ())]
+        implied += ["num_attention_heads"] * (self.heads * self.head_dim == self.hidden_size)
+        return omit(meaning, *implied, *["qkv_bias"] * self.attention_bias)

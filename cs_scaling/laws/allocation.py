@@ -23,6 +23,7 @@ class Allocation:
 
     `nearly_as_good` is the range of sizes within 0.5% of the best loss at this budget, and `params_interval` is the
     90% range of the best size, which for a `Law` is its bootstrap's; each is None where the law can't give it.
+    `params` are those active for a token, in a model with so many `experts`.
     """
 
     flops: float
@@ -31,6 +32,7 @@ class Allocation:
     loss: float
     nearly_as_good: tuple[float, float] | None = None
     params_interval: tuple[float, float] | None = None
+    experts: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,15 @@ class CostModel:
     inference_tokens: float = 0.0
     max_tokens: float = math.inf
     max_params: float = math.inf
+    max_params_total: float = math.inf
+    """What this allows depends on the number of experts, so whoever knows that lowers `max_params` to match."""
 
     def limited(
-        self, inference_tokens: Amount = 0, unique_tokens: Amount | None = None, max_params: Amount | None = None
+        self,
+        inference_tokens: Amount = 0,
+        unique_tokens: Amount | None = None,
+        max_params: Amount | None = None,
+        max_params_total: Amount | None = None,
     ) -> "CostModel":
         """With those of the options of `allocate` that a user gave."""
         cost = self
@@ -83,6 +91,8 @@ class CostModel:
             cost = replace(cost, inference_tokens=positive("inference_tokens", inference_tokens, "1e12"))
         if unique_tokens is not None:
             cost = replace(cost, max_tokens=positive("unique_tokens", unique_tokens, "1e11"))
+        if max_params_total is not None:
+            cost = replace(cost, max_params_total=positive("max_params_total", max_params_total, "30B"))
         return cost if max_params is None else replace(cost, max_params=positive("max_params", max_params, "7B"))
 
     def tokens(self, flops: np.ndarray | float, params: np.ndarray) -> np.ndarray:

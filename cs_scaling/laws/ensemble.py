@@ -1,7 +1,7 @@
 """The forecasting method: a few fits averaged by their skill in a backtest, and ranges that grow with distance."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ import pandas as pd
 from cs_scaling.laws.allocation import CostModel, LossAt
 from cs_scaling.laws.forms.base import Formula
 from cs_scaling.laws.forms.surfaces import Chinchilla, Coupled, Kaplan
+from cs_scaling.laws.grouping import experts_of
 from cs_scaling.laws.members import Z_90, Member, MemberFit, run_weights, scatter_of, variance
 from cs_scaling.laws.prior import Prior
 from cs_scaling.laws.repeats import as_fresh, available_tokens, effective_tokens
@@ -77,6 +78,10 @@ class Ensemble:
     drift: float
     size_drift: float
     unique_tokens: np.ndarray | float
+
+    def with_experts(self, experts: np.ndarray | float) -> "Ensemble":
+        """For runs to predict that have so many."""
+        return replace(self, fits=tuple(replace(fit, experts=experts) for fit in self.fits))
 
     def weighty(self) -> Iterator[tuple[float, MemberFit]]:
         return ((weight, fit) for weight, fit in zip(self.weights, self.fits, strict=True) if weight > _SLIGHT)
@@ -170,7 +175,7 @@ def _positions(params: np.ndarray | pd.Series, tokens: np.ndarray | pd.Series) -
 
 def log_errors(fits: Sequence[MemberFit], rows: pd.DataFrame) -> np.ndarray:
     params, tokens, loss = as_fresh(rows)[["params", "tokens", "loss"]].to_numpy().T
-    return np.array([fit.log_loss(params, tokens) for fit in fits]) - np.log(loss)
+    return np.array([replace(fit, experts=experts_of(rows)).log_loss(params, tokens) for fit in fits]) - np.log(loss)
 
 
 def _distance_off_line(runs: pd.DataFrame, params: np.ndarray, tokens: np.ndarray) -> np.ndarray:

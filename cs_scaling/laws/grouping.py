@@ -34,13 +34,23 @@ def size_length_groups(rows: pd.DataFrame) -> np.ndarray:
     return joint_groups(levels(rows["params"], 0.001), levels(rows["tokens"], 0.01))
 
 
+def experts_of(rows: pd.DataFrame) -> np.ndarray:
+    """Each run's number of experts, which is 1 in a dense one."""
+    return rows["experts"].fillna(1).to_numpy(dtype=float) if "experts" in rows else np.ones(len(rows))
+
+
+def varies_experts(rows: pd.DataFrame) -> bool:
+    return len(np.unique(experts_of(rows))) > 1
+
+
 def tuning_groups(rows: pd.DataFrame) -> np.ndarray:
-    """A label for the runs that compete to be best: one (N, D), and one number of epochs where data is repeated."""
-    if "unique_tokens" not in rows:
-        return size_length_groups(rows)
-    return joint_groups(
-        size_length_groups(rows), levels(np.fmax(rows["tokens"] / rows["unique_tokens"], 1), RATE_TOLERANCE)
-    )
+    """A label for the runs that compete to be best: one (N, D), one number of experts, and one number of epochs."""
+    labels = [size_length_groups(rows)]
+    if "unique_tokens" in rows:
+        labels.append(levels(np.fmax(rows["tokens"] / rows["unique_tokens"], 1), RATE_TOLERANCE))
+    if "experts" in rows:
+        labels.append(levels(experts_of(rows), 0))
+    return joint_groups(*labels)
 
 
 def related_groups(rows: pd.DataFrame) -> np.ndarray:

@@ -35,7 +35,7 @@ class Member:
     def fit(self, rows: pd.DataFrame) -> "MemberFit":
         weights, related, fresh = run_weights(rows, self.emphasis), related_groups(rows), as_fresh(rows)
         if self.prior:
-            return MemberFit(self, *self.prior.estimate(fresh, weights, related))
+            return MemberFit(self, *self.prior.estimate(fresh, weights, related, self.form))
         estimate = self.form.estimate(fresh, OBJECTIVES["huber"], weights)
         assert estimate.nearby and estimate.slopes is not None
         predicted = self.form.evaluate(estimate.coefficients, self.form.features(fresh))
@@ -54,6 +54,8 @@ class MemberFit:
     member: Member
     coefficients: Arrays
     nearby: Arrays
+    experts: np.ndarray | float = 1.0
+    """Of the runs to predict."""
 
     def log_loss(self, params: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         return self._log_loss(self.coefficients, params, tokens)
@@ -63,7 +65,7 @@ class MemberFit:
         return self._log_loss({name: values[:, None] for name, values in self.nearby.items()}, params, tokens)
 
     def _log_loss(self, coefficients: Arrays, params: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        inputs = {"params": params, "tokens": tokens, "flops": 6 * params * tokens}
+        inputs = {"params": params, "tokens": tokens, "flops": 6 * params * tokens, "experts": self.experts}
         with np.errstate(all="ignore"):
             return np.log(self.member.form.evaluate(coefficients, inputs))
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from cs_scaling.laws.forms.base import Arrays
+from cs_scaling.laws.forms.base import Arrays, Formula
 from cs_scaling.laws.forms.surfaces import Coupled
 from cs_scaling.laws.solver import MEAN_TO_DEVIATION, Objective, Problem, solve, with_slopes
 
@@ -20,6 +20,7 @@ STEP = 0.01
 """In deviations of the coefficients. It is short, so that a law stays linear over it."""
 _BALANCE_SPREAD = 2.0
 """Runs on one line cannot say whether they lack size or data. The log of that balance is 0, give or take this."""
+_COUPLED = Coupled()
 _FIRST_SCATTER, _LEAST_SCATTER, _ROUNDS = 0.01, 0.001, 3
 
 
@@ -65,18 +66,21 @@ class Prior:
         """How many runs a table counts for, from each independent group's share of the weight [..., group]."""
         return 1 / (1 / self.trust + (shares**2).sum(axis=-1))
 
-    def estimate(self, rows: pd.DataFrame, weights: np.ndarray, groups: np.ndarray) -> tuple[Arrays, Arrays]:
+    def estimate(
+        self, rows: pd.DataFrame, weights: np.ndarray, groups: np.ndarray, form: Formula = _COUPLED
+    ) -> tuple[Arrays, Arrays]:
         """The most probable coefficients, and those a `STEP` to either side along each axis of the posterior.
 
         Each trait enters the solver as one more run, whose residual is its deviation times the runs' scatter. Huber's
         function turns linear at that scatter, so neither an odd run nor an odd trait pulls with more than a set force.
         """
-        form, landmarks, loss = Coupled(), Landmarks.of(rows), rows["loss"].to_numpy()
+        landmarks, loss = Landmarks.of(rows), rows["loss"].to_numpy()
         unknowns, shares = form.unknowns(form.features(rows), loss), weights / weights.sum()
         beliefs, by_group = np.ones(len(self.centre) + 1), np.bincount(groups, shares)
         weights = np.concatenate([shares * self.evidence(by_group), beliefs])
         deviations = with_slopes(lambda values: self.deviations(landmarks.traits(unknowns.decode(*values.T))))
-        values, scatter = self._start(loss), _FIRST_SCATTER
+        values, scatter = np.zeros((1, len(form.names))), _FIRST_SCATTER
+        values[:, : len(Coupled.ties)] = self._start(loss)
 
         def model(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             assert unknowns.model

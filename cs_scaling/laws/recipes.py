@@ -1,6 +1,7 @@
 """Telling apart the recipes in one table, since a single law through two optimizers describes neither."""
 
 import re
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,7 @@ from cs_scaling.laws.tables.columns import NUMERIC
 from cs_scaling.laws.tables.runs import is_sweep, origin
 from cs_scaling.laws.tables.values import as_label
 
-LABEL_COLUMNS = ("group", "data", "dataset", "optimizer", "recipe", "study", "schedule", "scheduler")
+LABEL_COLUMNS = ("group", "data", "dataset", "optimizer", "recipe", "study", "schedule", "scheduler", "router")
 """The columns in which an outside table names its recipes."""
 _OUTSIDE_SETTING = re.compile(r"weight.?decay|wd|(adam.?)?beta.?[12]|momentum|dropout|seq.?len(gth)?|warmup.*")
 """Of an outside table's other columns, those that are surely settings, and no measurements."""
@@ -50,7 +51,7 @@ def find_recipes(runs: pd.DataFrame) -> tuple[list[str], np.ndarray]:
 
     def precedence(name: str) -> tuple[bool, bool, bool, int]:
         """A kind comes before all that follows from it, and a config's field before a column made from it."""
-        return not name.endswith(".kind"), not is_label[name], not name.startswith("config."), name.count(".")
+        return not _is_a_kind(name), not is_label[name], not name.startswith("config."), name.count(".")
 
     # A switch such as QK norm adds a few parameters, so a label may differ between runs of nearly one size.
     nearly_alike = joint_groups(levels(runs["params"], 0.05), levels(runs["tokens"], 0.05))
@@ -62,7 +63,7 @@ def find_recipes(runs: pd.DataFrame) -> tuple[list[str], np.ndarray]:
             continue
         # Another kind or other data is another recipe at any size. Any other setting may simply follow size.
         names_one = name.startswith("config.data.") or name.casefold() in ("dataset", "optimizer")
-        at_any_size = name.endswith(".kind") or (is_label[name] and names_one)
+        at_any_size = _is_a_kind(name) or (is_label[name] and names_one)
         if is_label[name] and values.max() + 1 == len(runs) and not (at_any_size or is_sweep(runs)):
             continue  # a name for each run, such as its output folder
         peers = recipes if at_any_size else joint_groups(recipes, nearly_alike if is_label[name] else alike)
@@ -72,15 +73,23 @@ def find_recipes(runs: pd.DataFrame) -> tuple[list[str], np.ndarray]:
     return columns, recipes
 
 
-def mixed_recipes(rows: pd.DataFrame) -> str | None:
-    """A warning where the runs differ in more than size, length, rate, batch and seed."""
-    if columns := find_recipes(rows)[0]:
+def _is_a_kind(column: str) -> bool:
+    return column.endswith(".kind") or column == "experts"
+
+
+def mixed_recipes(rows: pd.DataFrame, fitted: Collection[str] = ()) -> str | None:
+    """A warning where the runs differ in more than size, length, rate, batch, seed and the `fitted` columns."""
+    if columns := [name for name in find_recipes(rows)[0] if name not in fitted]:
         names = ", ".join(name.removeprefix("config.") for name in columns)
         return (
             f"The runs differ in {names}, and are fitted together as if that made no difference. "
             f"{_how_to_separate(rows[columns[0]])}"
         )
-    if len(rows) and not is_sweep(rows) and (found := _unnamed_setting(rows[~outperformed(rows)])):
+    if (
+        len(rows)
+        and not (is_sweep(rows) or "experts" in fitted)
+        and (found := _unnamed_setting(rows[~outperformed(rows)]))
+    ):
         name, gap = found
         return (
             f"Beyond size and length, the loss differs by {gap:.1%} with {name.removeprefix('config.')}. If that is a "
@@ -174,4 +183,4 @@ def _effect(residuals: pd.Series) -> tuple[float, float]:
 def _is_setting(column: str) -> bool:
     if column.startswith("config."):
         return not _NOT_A_RECIPE.fullmatch(column)
-    return column.casefold() in LABEL_COLUMNS or bool(_OUTSIDE_SETTING.fullmatch(column.casefold()))
+    return column.casefold() in (*LABEL_COLUMNS, "experts") or bool(_OUTSIDE_SETTING.fullmatch(column.casefold()))

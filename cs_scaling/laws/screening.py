@@ -161,7 +161,7 @@ def _apart_from_continued(selection: Selection) -> Selection:
         return selection.warn(f"These runs continue others, and their tokens and FLOPs are only their own. {totals}")
     return selection.without(is_continued, "it continues another run").warn(
         f"Runs that continue others are left out, in {list_rows(rows.index[is_continued] + 1)}. To fit those instead, "
-        'give --where "parent_step > 0".'
+        'give --where "tokens_total > 0".'
     )
 
 
@@ -183,7 +183,12 @@ def loss_runs(runs: pd.DataFrame, also: Sequence[str] = ()) -> Selection:
     selection = best_tuned(finished)
     rows = selection.rows
     distinct = rows.drop_duplicates()  # `usable` has warned of the others
-    for warning in (missing_units(rows), flops_mismatch(rows), repeated_losses(distinct), mixed_recipes(finished.rows)):
+    for warning in (
+        missing_units(rows),
+        flops_mismatch(rows),
+        repeated_losses(distinct),
+        mixed_recipes(finished.rows, also),
+    ):
         selection = selection.warn(warning)
     return selection
 

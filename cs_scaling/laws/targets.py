@@ -7,13 +7,27 @@ import pandas as pd
 
 from cs_scaling.errors import InputError, did_you_mean
 from cs_scaling.laws.allocation import FlopCount
+from cs_scaling.laws.grouping import count_levels, varies_experts
 from cs_scaling.laws.screening import list_rows
-from cs_scaling.laws.tables.runs import DERIVED, Table, load_sizes, origin, require, split_runs
+from cs_scaling.laws.tables.runs import (
+    DERIVED,
+    Table,
+    at_one_length,
+    gives_lengths,
+    load_sizes,
+    origin,
+    require,
+    split_runs,
+)
 
 
-def load_targets(at: Table, columns: Mapping[str, str] | None = None) -> pd.DataFrame:
-    """A table with two of params, tokens and flops in every row, or with flops alone."""
+def load_targets(at: Table, columns: Mapping[str, str] | None = None, length: float | None = None) -> pd.DataFrame:
+    """A table with two of params, tokens and flops in every row, or with flops alone. `length` is the default one."""
     targets = load_sizes(at, columns or {})
+    if length and not gives_lengths(targets):
+        targets = targets.assign(tokens=length)
+    if "experts" in targets and len(bad := targets.index[~targets["experts"].between(1, 1e9)]):
+        raise InputError(f"{origin(targets).source}, {list_rows(bad + 1)}: experts must be 1 or more.")
     present = [name for name in DERIVED if name in targets]
     if len(present) < 2 and present != ["flops"]:
         require(targets, ["params", "tokens"])
@@ -26,6 +40,13 @@ def load_targets(at: Table, columns: Mapping[str, str] | None = None) -> pd.Data
                 "Each run to predict needs two of params, tokens and flops."
             )
     return targets
+
+
+def only_length(runs: pd.DataFrame) -> float | None:
+    """In a study of experts, the length that all runs have, and that a target therefore need not give."""
+    runs = at_one_length(runs)
+    is_one = varies_experts(runs) and "tokens" in runs and count_levels(runs["tokens"].dropna()) == 1
+    return float(runs["tokens"].max()) if is_one else None
 
 
 def are_budgets(targets: pd.DataFrame) -> bool:

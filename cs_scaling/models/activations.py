@@ -13,3 +13,7 @@ class Activations:
     """Plain attention's, which exist for one layer at a time."""
     logits: float = 0.0
     """The most that exist at once."""
+    routed: float = 0.0
+    """The part of `products` that is the experts'. A device has room for all the tokens on its expert axis."""
+    queued: float = 0.0
+    """The tokens in their experts' queues, which exist for one layer at a time."""

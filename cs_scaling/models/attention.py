@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from cs_scaling.models.options import Span
+from cs_scaling.models.options import Span, mean_keys
 from cs_scaling.models.remat import COSTLY
 from cs_scaling.models.sharding import BATCH_AXES, BY_ROW, is_sharded
 
@@ -134,7 +134,14 @@ def splash(
     return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in (q * scale, k, v)), segments).swapaxes(1, 2)
 
 
-KERNELS: dict[str, Kernel] = {"plain": plain, "cudnn": cudnn, "splash": splash}
+def priced(q: Array, k: Array, v: Array, documents_BT: Array | None, window: int | None, scale: float) -> Array:
+    """Only ever traced, to count FLOPs. It has attention's two products for each key that a query sees."""
+    rows, length, heads, size = q.shape
+    pairs = round(length * mean_keys(length, window))
+    return q + (jnp.zeros((rows * heads * pairs, size)) @ jnp.zeros((size, 2))).sum().astype(q.dtype)
+
+
+KERNELS: dict[str, Kernel] = {"plain": plain, "cudnn": cudnn, "splash": splash, "priced": priced}
 
 
 def attend(kernel: str, q_BTHK: Array, k_BTGK: Array, v_BTGK: Array, documents_BT: Array | None, span: Span) -> Array:

@@ -17,7 +17,12 @@ class FlatModule(Generic[M]):
         self._make = make
         self._graph, state = nnx.split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
         self._tree = jax.tree.structure(state)
-        self.paths = ["/".join(map(str, path)) for path, _ in nnx.to_flat_state(state)]
+        variables = {"/".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}
+        for path, variable in variables.items():
+            if not isinstance(variable, nnx.Param):
+                raise ValueError(f"{path} is no nnx.Param, and a module may hold no other array or state")
+        self.paths = list(variables)
+        self.shapes: dict[str, tuple[int, ...]] = {path: variable.shape for path, variable in variables.items()}
 
     def init(self, key: jax.Array) -> Params:
         return dict(zip(self.paths, jax.tree.leaves(nnx.state(self._make(nnx.Rngs(key)))), strict=True))

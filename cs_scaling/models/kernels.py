@@ -12,3 +12,9 @@ class Kernels:
     """Whether to recompute each layer in the backward pass."""
     selective_remat: bool = False
     """Whether, short of that, to recompute all of a layer but its matrix products and fused attention."""
+    experts: str = "blocks"
+    """How tokens meet their experts: in `blocks`, or by a `ragged` product."""
+
+
+PRICED = Kernels(attention="priced", experts="ragged")
+"""For counting FLOPs from a trace: these have no products that are masked or padding."""

@@ -1,13 +1,18 @@
 """What a forward pass is told besides its tokens. Planning uses these, so they need no JAX."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from cs_scaling.models.kernels import Kernels
 
 if TYPE_CHECKING:
+    from flax import nnx
     from jax import Array
+
+Initializer = Callable[..., "nnx.Param"]
+"""Makes a new matrix of a shape, or a stack of one for each layer."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,12 @@ class Span:
             return frequency * (kept + (1 - kept) * old / window)
 
         return Span(window, tuple(map(slowed, self.frequencies)), self.scale * (1 + 0.2 * math.log(window / old)))
+
+
+def mean_keys(seq_len: int, window: int | None) -> float:
+    """How many keys a query sees, on average."""
+    most = seq_len if window is None else min(window + 1, seq_len)
+    return (most * (most + 1) / 2 + (seq_len - most) * most) / seq_len
 
 
 Spans = tuple[Span, ...]

@@ -22,7 +22,7 @@ def _is_cudnn_attention(primitive: Any, *_: object, **__: object) -> bool:
     return primitive.name.startswith("dot_product_attention_fwd")
 
 
-def recomputed(layer: Callable[..., Array], kernels: Kernels) -> Callable[..., Array]:
+def recomputed(layer: Callable[..., Any], kernels: Kernels) -> Callable[..., Any]:
     """`layer`, keeping only its inputs under `remat`, and also what is costly under `selective_remat`."""
     if not (kernels.remat or kernels.selective_remat):
         return layer

@@ -1,10 +1,10 @@
-"""What the model tells the compiler about a (data, fsdp, tensor) mesh. On one device none of it does anything."""
+"""What the model tells the compiler about a (data, fsdp, expert, tensor) mesh. On one device it does nothing."""
 
 import jax
 from jax import Array
 from jax.sharding import PartitionSpec
 
-BATCH_AXES = ("data", "fsdp")
+BATCH_AXES = ("data", "fsdp", "expert")
 BY_ROW = PartitionSpec(BATCH_AXES)
 
 

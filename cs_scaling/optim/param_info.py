@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Role = Literal["embedding", "hidden", "head", "norm", "bias"]
+Role = Literal["embedding", "hidden", "head", "norm", "bias", "router"]
 
 
 @dataclass(frozen=True)
@@ -26,3 +26,5 @@ class ParamInfo:
     input_axes: int = 1
     output_axes: int = 1
     """With the one above: how many axes make a hidden matrix's inputs and outputs, as (heads, head_dim) may."""
+    active: float = 1.0
+    """The share of it that one token uses, which is less than 1 for a stack of experts."""

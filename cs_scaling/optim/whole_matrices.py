@@ -19,22 +19,23 @@ def on_whole_matrices(function: Callable[[Array], Array], stack_LIO: Array, info
     """
     mesh = jax.sharding.get_abstract_mesh()
     axes = [axis for axis in mesh.auto_axes if mesh.shape[axis] > 1]
-    if not (axes and stack_LIO.ndim == len(info.sharding) == 3):
+    if not (axes and stack_LIO.ndim == len(info.sharding) >= 3):
         return function(stack_LIO)
-    splits = {
-        axis: dimension
-        for dimension, axis in enumerate(info.sharding)
-        if dimension and axis in axes and stack_LIO.shape[dimension] % mesh.shape[axis] == 0
-    }
+    spec = [
+        axis if axis in axes and size % mesh.shape[axis] == 0 else None
+        for axis, size in zip(info.sharding, stack_LIO.shape, strict=True)
+    ]
+    splits = {axis: dimension for dimension, axis in enumerate(spec[-2:], start=1) if axis}
     # Accelerators that hold copies divide the layers too. A CPU's cores would only wait for each other.
-    copies = tuple(axis for axis in axes if axis not in splits and not _is_of_cpus(mesh))
-    if not (splits or copies):
+    copies = tuple(axis for axis in axes if axis not in spec and not _is_of_cpus(mesh))
+    if not (any(spec) or copies):
         return function(stack_LIO)
-    layers, n_copies = len(stack_LIO), math.prod(mesh.shape[axis] for axis in copies)
-    spare = -layers % (n_copies * math.prod(mesh.shape[axis] for axis in splits))
+    n_copies = math.prod(mesh.shape[axis] for axis in copies)
 
-    def of_own_layers(x: Array) -> Array:
-        x = jnp.pad(x, ((0, spare), (0, 0), (0, 0)))
+    def of_own_layers(own: Array) -> Array:
+        x = jax.lax.collapse(own, 0, -2)  # a device's own experts count as further layers
+        layers = len(x)
+        x = jnp.pad(x, ((0, -layers % (n_copies * math.prod(mesh.shape[axis] for axis in splits))), (0, 0), (0, 0)))
         if copies:
             x = x.reshape(n_copies, -1, *x.shape[1:])[jax.lax.axis_index(copies)]
         for axis, dimension in splits.items():
@@ -42,10 +43,10 @@ def on_whole_matrices(function: Callable[[Array], Array], stack_LIO: Array, info
         x = function(x)
         for axis, dimension in reversed(splits.items()):
             x = jax.lax.all_to_all(x, axis, dimension, 0, tiled=True)
-        return (jax.lax.all_gather(x, copies, tiled=True) if copies else x)[:layers]
+        return (jax.lax.all_gather(x, copies, tiled=True) if copies else x)[:layers].reshape(own.shape)
 
-    spec = PartitionSpec(*(axis if axis in splits else None for axis in info.sharding))
-    return jax.shard_map(of_own_layers, in_specs=spec, out_specs=spec, check_vma=False)(stack_LIO)
+    split = PartitionSpec(*spec)
+    return jax.shard_map(of_own_layers, in_specs=split, out_specs=split, check_vma=False)(stack_LIO)
 
 
 def _is_of_cpus(mesh: AbstractMesh) -> bool:

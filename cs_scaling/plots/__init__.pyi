@@ -1,10 +1,12 @@
 from .budgets import plot_allocation, plot_expectation, plot_frontiers, plot_isoflop, plot_multipliers
+from .experts import plot_expert_loads, plot_experts
 from .laws import plot_backtest, plot_frontier, plot_residuals
 from .rollout import plot_timeline
 from .runs import plot_loss_curves, plot_sensitivity
 from .schedules import plot_schedule
 
 __all__ = [
-    "plot_allocation", "plot_backtest", "plot_expectation", "plot_frontier", "plot_frontiers", "plot_isoflop",
-    "plot_loss_curves", "plot_multipliers", "plot_residuals", "plot_schedule", "plot_sensitivity", "plot_timeline",
+    "plot_allocation", "plot_backtest", "plot_expectation", "plot_expert_loads", "plot_experts", "plot_frontier",
+    "plot_frontiers", "plot_isoflop", "plot_loss_curves", "plot_multipliers", "plot_residuals", "plot_schedule",
+    "plot_sensitivity", "plot_timeline",
 ]  # fmt: skip

@@ -11,7 +11,7 @@ from cs_scaling.io.units import format_count, format_flops
 
 MAX_ROWS = 10_000
 MAX_COLUMNS = 16
-_FIRST = ("status", "run", "variant", "params", "tokens", "flops", "loss", "lr", "batch_tokens", "seed")
+_FIRST = ("status", "run", "variant", "experts", "params", "tokens", "flops", "loss", "lr", "batch_tokens", "seed")
 _ALWAYS = ("status", "params", "tokens", "flops", "loss", "lr")
 _HIDDEN = (
     "run_id", "trunk_id", "reason", "params_non_embedding", "params_total", "unique_tokens", "pack", "micro_batches",

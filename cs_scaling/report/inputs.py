@@ -53,6 +53,10 @@ class StudyData:
     decision_warnings: Sequence[str] = ()
     watch: Watch | None = None
     spikes: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=["run_id"]))
+    expert_loads: Mapping[str, Sequence[Sequence[float]]] = field(default_factory=dict)
+    """By run, layer and expert."""
+    limits: Mapping[str, Any] = field(default_factory=dict)
+    """Of the sweep's target, as arguments of `forecast`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +86,15 @@ class ForecastTables:
     @property
     def predicted(self) -> pd.Series:
         return self.predictions.iloc[0]
+
+    @property
+    def backtest_in_words(self) -> str:
+        if self.folds.empty:
+            return "There are too few runs for a backtest, so the range is a wide guess."
+        return (
+            f"Fitted to the smaller runs alone, this method predicted runs up to {self.folds['reach'].max():.3g} times "
+            f"larger with a mean error of {self.folds['mean_error'].mean():.1%}."
+        )
 
     @property
     def has_size_range(self) -> bool:
@@ -138,6 +151,8 @@ class Analysis:
     multipliers: pd.DataFrame = field(default_factory=pd.DataFrame)
     overall: pd.DataFrame = field(default_factory=pd.DataFrame)
     """With `baseline` and `multipliers`: as in `Comparison`, where recipes could be compared."""
+    experts: ForecastTables | None = None
+    """One forecast through runs that differ in their experts. Predictions and frontier have rows for each number."""
     best_setting: pd.DataFrame = field(default_factory=pd.DataFrame)
     """The runs that test a recorded forecast: all seeds of the best size, length and tuning."""
     warnings: list[str] = field(default_factory=list)

@@ -18,6 +18,7 @@ from cs_scaling.plots.budgets import (
 from cs_scaling.plots.laws import plot_backtest, plot_frontier, plot_residuals, without_wild_ranges
 from cs_scaling.plots.runs import plot_loss_curves, plot_sensitivity
 from cs_scaling.plots.section import Section
+from cs_scaling.report.experts import experts
 from cs_scaling.report.formatting import format_loss, format_range
 from cs_scaling.report.inputs import Analysis, LawFit, StudyData
 from cs_scaling.report.watch import on_track, stability, validation_curves
@@ -193,8 +194,8 @@ def backtest(data: StudyData, analysis: Analysis) -> Section | None:
 
 
 SECTIONS = (
-    on_track, expectation, recipes, loss_curves, validation_curves, stability, isoflops, frontier, allocation, law,
-    sensitivity, backtest,
+    on_track, expectation, experts, recipes, loss_curves, validation_curves, stability, isoflops, frontier, allocation,
+    law, sensitivity, backtest,
 )  # fmt: skip
 
 

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 
+import pandas as pd
+
 from cs_scaling.config.design import RecordedForecast
 from cs_scaling.io.units import counted, format_count, format_duration, format_flops
 from cs_scaling.report.formatting import format_loss, format_range, size_range
-from cs_scaling.report.inputs import Analysis, ForecastTables, RecipeAnalysis, StudyData
+from cs_scaling.report.inputs import Analysis, RecipeAnalysis, StudyData
 
 
 def answer(data: StudyData, analysis: Analysis, task_paragraphs: Sequence[str]) -> list[str]:
@@ -89,8 +91,14 @@ def _scaling_answer(analysis: Analysis) -> Iterator[str]:
     if len(recipes) == 1:
         yield from _one_recipe(recipes[0], budget)
         return
+    if analysis.experts:
+        best = analysis.experts.predictions.sort_values("loss").iloc[0]
+        model = "a dense model" if best["experts"] == 1 else f"{best['experts']:g} experts"
+        yield f"For {format_flops(budget)} FLOPs, the best of those tried is {model}: {_advice(best)}."
+        yield analysis.experts.backtest_in_words
     forecasts = sorted(
-        ((r.name, r.forecast) for r in recipes if r.forecast), key=lambda each: each[1].predicted["loss"]
+        ((r.name, r.forecast) for r in recipes if r.forecast and not analysis.experts),
+        key=lambda each: each[1].predicted["loss"],
     )
     if len(forecasts) > 1:
         (first, best), (second, next_best) = forecasts[:2]
@@ -106,9 +114,9 @@ def _scaling_answer(analysis: Analysis) -> Iterator[str]:
         yield f"To match {row.recipe}, {analysis.baseline} needs {row.multiplier:.2f} times the compute{interval}."
     for name, forecast in forecasts:
         at = "" if len(forecasts) > 1 else f"for {format_flops(budget)} FLOPs, "
-        yield f"{name}: {at}{_advice(forecast)}."
+        yield f"{name}: {at}{_advice(forecast.predicted)}."
     for recipe in recipes:
-        if not recipe.forecast and not recipe.no_best_size:
+        if not (recipe.forecast or recipe.no_best_size or analysis.experts):
             yield recipe.label(" ".join(["too few runs for a law.", *_best_so_far(recipe)]))
 
 
@@ -117,18 +125,12 @@ def _one_recipe(recipe: RecipeAnalysis, budget: float) -> Iterator[str]:
     if forecast:
         reach = budget / best["flops"].max()
         times = f"{reach:,.0f}" if reach > 9.5 else f"{reach:.2g}"
-        yield f"For {format_flops(budget)} FLOPs, {times} times the largest run, {_advice(forecast)}."
+        yield f"For {format_flops(budget)} FLOPs, {times} times the largest run, {_advice(forecast.predicted)}."
         if forecast.has_size_range:
             yield size_range(forecast.predicted)
         else:
             yield "That size only keeps the best run's tokens per parameter: these runs cannot say what is best."
-        folds = forecast.folds
-        yield (
-            f"Fitted to the smaller runs alone, this method predicted runs up to {folds['reach'].max():.3g} times "
-            f"larger with a mean error of {folds['mean_error'].mean():.1%}."
-            if len(folds)
-            else "There are too few runs for a backtest, so the range is a wide guess."
-        )
+        yield forecast.backtest_in_words
     if law:
         params, n_runs = best["params"], len(law.residuals)
         sizes = f"{recipe.n_sizes} sizes, {format_range(params.min(), params.max())} parameters"
@@ -139,8 +141,7 @@ def _one_recipe(recipe: RecipeAnalysis, budget: float) -> Iterator[str]:
         yield from _best_so_far(recipe)
 
 
-def _advice(forecast: ForecastTables) -> str:
-    run = forecast.predicted
+def _advice(run: pd.Series) -> str:
     return (
         f"train {format_count(run['params'])} parameters on {format_count(run['tokens'])} tokens, and expect a loss "
         f"of {format_loss(run['loss'])} (90% range {format_loss(run['low'])} to {format_loss(run['high'])})"

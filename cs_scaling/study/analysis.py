@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,12 @@ MAX_RECIPES = 8
 
 
 def analyse(
-    runs: pd.DataFrame, by: str | None = None, budget: float | str | None = None, *, tests_forecast: bool = False
+    runs: pd.DataFrame,
+    by: str | None = None,
+    budget: float | str | None = None,
+    *,
+    tests_forecast: bool = False,
+    limits: Mapping[str, Any] | None = None,
 ) -> Analysis:
     """Fit each recipe and compare them. `tests_forecast` says that a forecast was recorded for these runs."""
     analysis = Analysis(origin(runs).columns)
@@ -54,6 +60,9 @@ def analyse(
         recipes, analysis.warnings = split_recipes(runs, by)
         for name, rows in recipes.items():
             _add_recipe(analysis, name, rows)
+        if not by and find_recipes(usable)[0] == ["experts"]:
+            with catch_failure("The forecast over experts", analysis.failures), suppress(TooFewRunsError):
+                _add_experts(analysis, forecast(runs, budgets=analysis.budget, **(limits or {})))
         if len(recipes) > 1:
             with catch_failure("The comparison", analysis.failures), suppress(TooFewRunsError):
                 _add_comparison(analysis, recipes)
@@ -90,6 +99,13 @@ def _add_recipe(analysis: Analysis, name: str, runs: pd.DataFrame) -> None:
         recipe.isoflops = isoflop_curves(best)
     with catch_failure(f"The sensitivity curves{whose}", failures):
         recipe.sensitivity = _sensitivity(runs)
+
+
+def _add_experts(analysis: Analysis, result: Forecast) -> None:
+    tables = _forecast_tables(result, analysis.budget)
+    lines = result.by_experts(tables.frontier["flops"][::3].tolist())
+    analysis.experts = replace(tables, predictions=result.by_experts(analysis.budget), frontier=lines)
+    analysis.warnings += result.warnings
 
 
 def _add_comparison(analysis: Analysis, recipes: Mapping[str, pd.DataFrame]) -> None:
@@ -179,6 +195,8 @@ def split_recipes(runs: pd.DataFrame, by: str | None) -> tuple[dict[str, pd.Data
 def _recipe_name(row: pd.Series, columns: list[str]) -> str:
     def part(column: str) -> str:
         value = "none" if pd.isna(row[column]) else row[column]
+        if column == "experts":
+            return "dense" if value == 1 else f"{value:g} experts"
         if column.endswith(".kind") or column.casefold() in LABEL_COLUMNS:
             return str(value)
         short = column.rpartition(".")[2]

@@ -9,12 +9,14 @@ import pandas as pd
 
 from cs_scaling.config.design import RecordedForecast, Target
 from cs_scaling.config.key_paths import dotted, look_up
+from cs_scaling.config.models import Model
 from cs_scaling.config.training import TrainingConfig
-from cs_scaling.config.transformer import TransformerConfig
 from cs_scaling.errors import InputError
 from cs_scaling.io.bucket_path import AnyPath
 from cs_scaling.io.units import format_count, format_duration
 from cs_scaling.laws import Forecast
+from cs_scaling.laws.allocation import CostModel
+from cs_scaling.laws.grouping import experts_of, varies_experts
 from cs_scaling.store import Plan, Store
 from cs_scaling.study.checks import CHEAP_EPOCHS
 from cs_scaling.study.grid_writing import grid_text, save_grid
@@ -48,9 +50,12 @@ def write_big_run(
     found: Forecast, runs: pd.DataFrame, plan: Plan, store: Store, budget: float, path: AnyPath, name: str | None = None
 ) -> BigRun:
     """Write the best run for a budget, by the recipe of the sweep that `plan` and `runs` describe."""
-    recipe, best = learn_recipe(runs, plan.runs, plan.recipe), found.allocate(budget)
+    best = found.allocate(budget)
+    recipe = learn_recipe(runs[experts_of(runs) == best.experts], plan.runs, plan.recipe)
     try:
-        model = _model_within(recipe, best.params, found.cost.max_params)
+        model = _model_within(recipe, best.params, found.cost)
+        if varies_experts(runs) and model.experts != best.experts:
+            raise ValueError(f"it is to have {best.experts:g} experts, and the recipe's model has {model.experts}")
         params = model.params(recipe.vocab_size)
         tokens = budget / recipe.flops_per_token(model) - found.cost.inference_tokens / 3
         pace = _pace(plan, recipe, budget, params, tokens)
@@ -59,7 +64,7 @@ def write_big_run(
     except ValueError as error:
         raise InputError(f"The best run for {budget:.3g} FLOPs cannot be written with this recipe: {error}") from None
     flops = run.total_tokens * recipe.flops_per_token(model)
-    predicted = found.predict(params, run.total_tokens * (pace.worth if pace else 1), flops).iloc[0]
+    predicted = found.predict(params, run.total_tokens * (pace.worth if pace else 1), flops, best.experts).iloc[0]
     recorded = RecordedForecast(
         **{key: float(predicted[key]) for key in ("loss", "low", "high")},
         params=params,
@@ -81,12 +86,13 @@ def write_big_run(
     return BigRun(path, run, flops, recorded, notes, warnings, pace.devices if pace else None)
 
 
-def _model_within(recipe: SweepRecipe, params: float, most: float) -> TransformerConfig:
-    """The shape nearest to `params` that is no larger than `most`."""
-    asked = params
-    while (model := recipe.model(asked)).params(recipe.vocab_size) > most:
-        asked /= 1.02
-    return model
+def _model_within(recipe: SweepRecipe, params: float, limits: CostModel) -> Model:
+    """The shape nearest to `params` that is within the limits."""
+    for model in (recipe.model(params / 1.02**step) for step in range(200)):
+        active, total = model.params(recipe.vocab_size), model.params_total(recipe.vocab_size)
+        if active <= limits.max_params and total <= limits.max_params_total:
+            return model
+    raise ValueError(f"its smallest model has {active:,} parameters, and {total:,} in all, which is over the limit")
 
 
 def _pace(plan: Plan, recipe: SweepRecipe, budget: float, params: int, tokens: float) -> Pace | None:

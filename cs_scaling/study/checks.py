@@ -1,4 +1,4 @@
-"""What is wrong with a study that can be seen before it runs. A dry run must be quick, so this needs no pandas."""
+"""What is wrong with a study, short of fitting it. A dry run must be quick, so this needs no pandas."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,12 @@ from cs_scaling.data import paths
 from cs_scaling.errors import InputError
 from cs_scaling.io.units import counted, format_count
 from cs_scaling.store import PlannedRun
+from cs_scaling.store.status import RunStatus
 from cs_scaling.study.settings import LONGEST_WARMUP
 
 LEAST_SPAN = 4
+COLLAPSED = 0.25
+"""The share of a layer's experts that must be idle for its router to count as collapsed."""
 CHEAP_EPOCHS = 4
 """Muennighoff et al. 2023 found up to about this many epochs nearly as good as fresh data."""
 
@@ -28,6 +31,17 @@ def unlike_scores(runs: Sequence[PlannedRun]) -> Iterator[str]:
         yield (
             "The runs are scored on different text or in different tokens, so their losses cannot be compared. "
             "Give them the same data.validation and, across tokenizers, use --column loss=bits_per_byte."
+        )
+
+
+def collapsed_routers(runs: Sequence[RunStatus]) -> Iterator[str]:
+    scores = {each.run.info.run_id: each.result.outcome.scores for each in runs if each.result}
+    idle = {run: float(each.get("idle_experts") or 0) for run, each in scores.items()}
+    if collapsed := [run for run, share in idle.items() if share >= COLLAPSED]:
+        worst = max(collapsed, key=idle.__getitem__)
+        yield (
+            f"Routing has collapsed in {len(collapsed)} of {len(runs)} runs: in a layer of {worst}, {idle[worst]:.0%} "
+            "of the experts get under a tenth of their share. Raise model.router_aux_loss_coef, or use fewer experts."
         )
 
 

@@ -6,6 +6,7 @@ from cs_scaling.config.key_paths import look_up
 from cs_scaling.errors import InputError
 from cs_scaling.io.units import format_count, format_flops
 from cs_scaling.laws import forecast
+from cs_scaling.laws.grouping import varies_experts
 from cs_scaling.report.formatting import format_loss, size_range
 from cs_scaling.report.inputs import Decision
 from cs_scaling.store import Plan, Store
@@ -28,10 +29,11 @@ def decide(plan: Plan, runs: pd.DataFrame, store: Store) -> tuple[Decision | Non
     assert expected.params and big.devices
     time = time_of_one_run(plan, store, expected.params, big.flops, big.devices)
     rate = look_up(run.model_dump(), RATE)
+    experts = f", {run.model.experts} experts" if run.model.experts > 1 else ""
     sentences = [
         f"For {format_flops(budget)} FLOPs, {big.flops / runs['flops'].max():,.0f} times the largest run, train "
         f"{format_count(expected.params)} parameters (width {run.model.hidden_size}, {run.model.num_hidden_layers} "
-        f"layers) on {format_count(run.total_tokens)} tokens, in batches of {run.step_tokens:,} tokens"
+        f"layers{experts}) on {format_count(run.total_tokens)} tokens, in batches of {run.step_tokens:,} tokens"
         + (f" at a learning rate of {rate:g}." if rate else "."),
         f"Expect a loss of {format_loss(expected.loss)} (90% range {format_loss(expected.low)} to "
         f"{format_loss(expected.high)}), after {time}.",
@@ -46,4 +48,5 @@ def decide(plan: Plan, runs: pd.DataFrame, store: Store) -> tuple[Decision | Non
         sentences.append(f"That is {epochs:,.1f} epochs of the data, which the forecast allows for.")
     values = expected.model_dump(exclude={"nearly_as_good", "curves"}) | {"lr": rate, "batch_tokens": run.step_tokens}
     values |= {"flops": big.flops, "seconds": time.seconds, "devices": big.devices, "grid": str(path)}
+    values |= {"experts": run.model.experts} if varies_experts(runs) else {}
     return Decision(sentences, sweep_command(path, store.root), values), list(big.warnings)

@@ -70,7 +70,7 @@ def export_run(
         texts |= hugging_face.tokenizer_files(definition, vocabulary.end_of_text, config)
     else:
         warnings.append("The run's token files name no tokenizer, so the folder has none.")
-    _write(folder, texts, hugging_face.tensors(config, _weights(source, vocabulary.size), vocabulary.size))
+    _write(folder, texts, hugging_face.tensors(config, _weights(source, settings["vocab_size"]), vocabulary.size))
     return ExportedRun(run_id, folder, settings["architectures"][0], tuple(warnings))
 
 

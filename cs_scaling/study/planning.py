@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ from cs_scaling.config.data import BYTES, DataConfig
 from cs_scaling.config.design import LadderDesign, Target
 from cs_scaling.config.devices import device_in, parse_budget
 from cs_scaling.config.execution import ExecutionConfig
+from cs_scaling.config.models import Model, model_kinds
 from cs_scaling.config.problems import explain, refusal
 from cs_scaling.data import paths, peek_corpus
-from cs_scaling.errors import InputError
+from cs_scaling.errors import InputError, did_you_mean
 from cs_scaling.io.files import location, typed_path
 from cs_scaling.io.units import format_count, format_duration, format_flops
 from cs_scaling.io.yaml_file import parse_yaml
@@ -30,11 +31,13 @@ from cs_scaling.study.pricing import Price, price
 from cs_scaling.study.recipe import MUON_WSD, best_batch
 from cs_scaling.sweep.grid import load_grid
 from cs_scaling.sweep.hardware import NODE_DEVICES, find_hardware
+from cs_scaling.sweep.plugins import import_plugin
 
 USUAL_SHARE, LARGEST_SHARE = 0.05, 0.25
 """Of the budget, what a study costs by default: the first, or up to the second where that buys too small a ladder."""
 SMALL_STUDY_FLOPS = 2e12
 BYTES_PER_TOKEN = 4
+_PRICINGS = 8
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ def plan(
     data: str | os.PathLike[str] | None = None,
     tokenizer: str | None = None,
     vocab_size: int | None = None,
+    model: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    plugins: Sequence[str | os.PathLike[str]] = (),
     device: str | None = None,
     devices: int | None = None,
     days: float | None = None,
@@ -75,7 +80,8 @@ def plan(
     """Write the grid file of a study for a big run of `budget`, in FLOPs or as "2000 H100-hours", and price it.
 
     `data` is text or token files; by default, Python's standard library. The study costs at most `spend`. `days` is
-    how long the big run may take. Nothing is tokenized or trained, and nothing is written under `out`.
+    how long the big run may take. `model` is the kind of one of `plugins`, a config.json whose family is scaled down,
+    or a mapping such as {"num_experts": 8}. Nothing is tokenized or trained, and nothing is written under `out`.
     """
     flops, store, file = parse_budget(budget), Store(out), typed_path(path)
     usual = max(USUAL_SHARE * flops, min(LARGEST_SHARE * flops, SMALL_STUDY_FLOPS))
@@ -86,11 +92,20 @@ def plan(
     facts = peek_corpus(data_config := _checked(DataConfig, source), store.data)
     params = guess_params(flops)
     search = LadderSearch(MUON_WSD, facts.vocab_size, _context_for(params))
-    if (ladder := search.best(flops, allowed / 1.01)) is None:  # whole steps move each run's cost a little
-        raise InputError(_too_little(search, flops, allowed, spend is not None))
-
-    body = _grid_text(target, source, search, ladder, execution, allowed)
-    cost = price(load_grid({"name": file.stem, **parse_yaml(body, str(file)).value}), store)
+    modules = [str(typed_path(each).absolute()) if str(each).endswith(".py") else str(each) for each in plugins]
+    for module in modules:
+        import_plugin(module, Path.cwd())
+    fields, aim = _model_fields(model), allowed / 1.01  # whole steps move each run's cost a little
+    for _ in range(_PRICINGS):  # the search counts our transformer's FLOPs, and another model's may be more
+        if (ladder := search.best(flops, aim)) is None:
+            raise InputError(_too_little(search, flops, allowed, spend is not None))
+        body = _grid_text(target, source, fields, modules, search, ladder, execution, allowed)
+        cost = price(load_grid({"name": file.stem, **parse_yaml(body, str(file)).value}), store)
+        if cost.flops_shared <= allowed:
+            break
+        aim = ladder.flops * allowed / cost.flops_shared / 1.01
+    else:
+        raise InputError(f"No ladder of this model was found within {format_flops(allowed)} FLOPs. Raise --spend.")
     largest = max(run.info.flops for run in cost.plan.runs)
     margin = expected_margins(flops / largest)
     notes = tuple(_notes(target, ladder.design, cost, flops / largest, margin, params))
@@ -119,6 +134,20 @@ def _execution(target: Target, device: str | None, devices: int | None) -> Execu
         execution = execution.replace(devices=devices_to_finish(target.budget, target.days, hardware))
     on_a_cluster = named and hardware.platform == "gpu" and (execution.devices or 0) > NODE_DEVICES
     return execution.replace(executor="slurm") if on_a_cluster else execution
+
+
+def _model_fields(model: str | os.PathLike[str] | Mapping[str, Any] | None) -> dict[str, Any]:
+    """The grid's `model`."""
+    if model is None or isinstance(model, Mapping):
+        return dict(model or {})
+    if (name := str(model)) in model_kinds.classes:
+        return {"kind": name}
+    if name.lstrip().startswith("{"):
+        return dict(parse_yaml(name, "--model").value)
+    if not typed_path(name).exists():
+        hint = did_you_mean(name, model_kinds.classes)
+        raise InputError(f"--model {name}: no config.json, and no kind of model. Name its file with --plugin. {hint}")
+    return {"config": str(typed_path(name).absolute())}
 
 
 def _data_source(
@@ -171,6 +200,8 @@ def _too_little(search: LadderSearch, flops: float, allowed: float, has_spend: b
 def _grid_text(
     target: Target,
     source: dict[str, Any],
+    model: dict[str, Any],
+    plugins: Sequence[str],
     search: LadderSearch,
     ladder: Ladder,
     execution: ExecutionConfig,
@@ -181,7 +212,10 @@ def _grid_text(
     lengths = ("tokens", design.tokens) if design.tokens else ("tokens_per_param", design.tokens_per_param)
     on_a_cpu = find_hardware(execution, dry_run=True).platform == "cpu"
     where = execution.model_dump(mode="json", exclude_defaults=True)
+    if not on_a_cpu and "dtype" in (model_kinds.class_of(model) or Model).model_fields:
+        model = {"dtype": "bfloat16"} | model
     lines = [
+        (f"plugins: {_flow(plugins)}" if plugins else "", ""),
         (f"target: {{budget: {format_flops(target.budget, 6)}{days}}}", "the big run; the sweep ends with its config"),
         (
             f"recipe: {search.recipe.name}",
@@ -192,7 +226,7 @@ def _grid_text(
         (f"  seq_len: {search.seq_len}", "the big run's too"),
         (f"  eval_tokens: {min(2**23, max(2**16, _power_of_two(shortest / 20)))}", "validation tokens for each run"),
         ("" if design.tokens else "  eval_every_frac: 0.05", "the ladder's curves say what the big run's should be"),
-        ("" if on_a_cpu else "  model: {dtype: bfloat16}", ""),
+        (f"  model: {_flow(model)}" if model else "", ""),
         ("design:", "a ladder; the lengths of each size share their steps"),
         (f"  params: {_counts(design.params)}", ""),
         (f"  {lengths[0]}: {_counts(lengths[1])}", ""),

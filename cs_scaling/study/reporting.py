@@ -27,6 +27,7 @@ from cs_scaling.store import Plan, Store, SweepStatus, sweep_status
 from cs_scaling.store.locate import holds_sweeps, open_sweeps
 from cs_scaling.store.status import runs_table
 from cs_scaling.store.sweep_folder import StoredSweep
+from cs_scaling.study.checks import collapsed_routers
 from cs_scaling.sweep.plugins import import_plugin, runner_type
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ def make_report(data: StudyData, path: GivenPath, by: str | None = None, budget:
     if by or budget is not None:
         data = replace(data, decision=None)
     budget = data.budget if budget is None else budget
-    analysis = analyse(data.runs, by, budget, tests_forecast=data.recorded_forecast is not None)
+    analysis = analyse(data.runs, by, budget, tests_forecast=data.recorded_forecast is not None, limits=data.limits)
     warnings, big_run = list(dict.fromkeys([*analysis.warnings, *data.decision_warnings])), None
     if decision := data.decision:
         big_run = decision.values | {"sentences": decision.sentences, "command": decision.command}
@@ -114,7 +115,7 @@ def load_study(table: Table, columns: Mapping[str, str] | None = None, where: st
         recorded = RecordedForecast.model_validate(stored) if stored else None
         data = _sweep_data(store, plan, sweep_status(plan.runs, store), recorded, columns, where)
         data = data if columns or where else _decided(data, plan, store)
-        return replace(data, warnings=(*plan.warnings, *store.warnings))
+        return replace(data, warnings=(*data.warnings, *store.warnings))
     runs = load_runs(table, columns=columns, where=where)
     require(runs, ["loss", "params", "tokens"])
     source = origin(runs).source
@@ -170,9 +171,13 @@ def _sweep_data(
         return runner.sections(table.loc[runs.index], results)
 
     curves, spikes = curve_tables(statuses, store)
-    data = StudyData(plan.name, runs, curves, True, plan.warnings, task_sections, status.seconds_left, recorded)
-    budget = plan.target.budget if plan.target else None
-    return replace(data, budget=budget, spikes=spikes, watch=watch_of(plan, statuses, store))
+    warnings = (*plan.warnings, *collapsed_routers(statuses))
+    data = StudyData(plan.name, runs, curves, True, warnings, task_sections, status.seconds_left, recorded)
+    if plan.target:
+        data = replace(data, budget=plan.target.budget, limits=plan.target.limits)
+    details = {s.run.info.run_id: s.result.outcome.details for s in statuses if s.result}
+    loads = {run_id: each["expert_loads"] for run_id, each in details.items() if "expert_loads" in each}
+    return replace(data, spikes=spikes, watch=watch_of(plan, statuses, store), expert_loads=loads)
 
 
 def _decided(data: StudyData, plan: Plan, store: Store) -> StudyData:

@@ -3,25 +3,29 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import product, starmap
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from cs_scaling.config.base import Whole
+from cs_scaling.config.base import Whole, omit
 from cs_scaling.config.design import Amount, Size
+from cs_scaling.config.families import as_our_fields, has_their_keys
 from cs_scaling.config.key_paths import KeyPath, dotted, leaves, look_up, split
+from cs_scaling.config.models import Model, model_kinds
 from cs_scaling.config.optimizer_base import optimizer_kinds
 from cs_scaling.config.problems import Problem, explain, refusal
-from cs_scaling.config.training import TrainingConfig
+from cs_scaling.config.training import TrainingConfig, with_pretrained_parts
+from cs_scaling.config.transformer import TransformerConfig
 from cs_scaling.errors import InputError
 from cs_scaling.io.units import format_count
 from cs_scaling.runner import Columns, Runner
 from cs_scaling.study import settings
 from cs_scaling.study.designs import Point, points
-from cs_scaling.study.recipe import RECIPES
+from cs_scaling.study.recipe import RECIPES, Recipe
 from cs_scaling.study.settings import BATCH_SIZE, BATCH_TOKENS, RATE, SCHEDULE, SEED, WARMUP
+from cs_scaling.study.shaping import as_a_family, shaped
 from cs_scaling.study.sizing import SHAPE, Family, shape_for, vocab_size_of
 from cs_scaling.sweep.grid import Grid
 from cs_scaling.sweep.plan import RunSpec, expand
@@ -64,6 +68,7 @@ class Resolver:
         # A large grid has few different models, lengths and data, so each is worked out once, and kept by its repr.
         self._checked: dict[str, TrainingConfig] = {}
         self._shapes: dict[str, dict[str, Any]] = {}
+        self._families: dict[str, dict[str, Any]] = {}
         self._vocabularies: dict[str, int] = {}
         self._named_recipe = RECIPES.get(grid.file.recipe)
         for section in ("design", "rules", "recipe", "target"):
@@ -121,6 +126,8 @@ class Resolver:
             spec = spec.with_value(path, value, ("tune",))
         if point:
             spec = self._at_point(spec, point)
+        if self._runner:
+            spec = self._in_our_fields(spec)
         if self._named_recipe:
             spec = _filled_in(spec, self._named_recipe.constants)
         if self._runner and isinstance(model := spec.config.get("model"), dict) and "params" in model:
@@ -129,7 +136,11 @@ class Resolver:
             return spec
 
         config, vocab_size = self._check(spec, spec.config), self._vocab_size(spec)
-        params, per_token = config.model.params(vocab_size), config.model.flops_per_token(vocab_size, config.row_tokens)
+        try:
+            params = config.model.params(vocab_size)
+            per_token = config.model.flops_per_token(vocab_size, config.row_tokens)
+        except ValueError as error:  # from a plug-in's own code
+            raise self._problem(spec, ("model",), str(error)) from None
         tokens = point.tokens(params, per_token) if point else config.total_tokens
         if tokens * per_token > (getattr(self.grid.file.design, "max_flops", None) or math.inf):
             return None
@@ -162,8 +173,7 @@ class Resolver:
         """Which of the run's settings are the recipe's. The audit trusts those, and the big run takes them from it."""
         if (recipe := self._named_recipe) is None:
             return {}
-        shape = recipe.shape(params, self._vocab_size(spec))
-        same = {"shape": all(getattr(config.model, name, None) == value for name, value in shape.items())}
+        same = {"shape": _has_the_shape_of(recipe, config.model, self._vocab_size(spec))}
         if look_up(spec.config, ("optimizer", "kind")) == "muon":
             same["batch_size"] = config.step_tokens == config.row_tokens * recipe.batch_size(params, config.row_tokens)
             values = recipe.optimizer(params, config.step_tokens, shortest)
@@ -214,6 +224,23 @@ class Resolver:
             ("tokens",), 1, point.origin
         )
 
+    def _in_our_fields(self, spec: RunSpec) -> RunSpec:
+        """With a Hugging Face model's keys as ours, so that a recipe and a size see what that model has."""
+        context = {"folder": self.grid.folder}
+        run = with_pretrained_parts(spec.config, context) if "init_from" in spec.config else spec.config
+        if not (isinstance(model := run.get("model"), dict) and has_their_keys(model) and _is_transformer(model)):
+            return spec
+        if (key := repr(model)) not in self._families:
+            given = omit(model, "params")
+            found = self._check(spec, {"model": given, "steps": 1}).model
+            assert isinstance(found, TransformerConfig)
+            is_scaled = "params" in model and {"hidden_size", "num_hidden_layers"} <= found.model_fields_set
+            fields = (
+                as_a_family(found) if is_scaled else as_our_fields(given, type(found).model_fields, self.grid.folder)
+            )
+            self._families[key] = fields | omit(model, *given)
+        return replace(spec, config=run | {"model": self._families[key]})
+
     def _sized(self, spec: RunSpec) -> RunSpec:
         """With a shape in place of `model.params`."""
         if (key := repr((spec.config["model"], spec.config.get("data")))) not in self._shapes:
@@ -229,10 +256,17 @@ class Resolver:
             cure = "remove hidden_size, num_hidden_layers or both from model"
             raise self._problem(spec, ("model", "hidden_size"), f"a model is asked for by its count; {cure}")
         vocab_size = self._vocab_size(spec)
+        by_recipe = self._named_recipe if family == Family() else None
+
+        def usual(params: float) -> dict[str, int]:
+            return by_recipe.shape(params, vocab_size) if by_recipe else shape_for(round(params), vocab_size, family)
+
         try:
-            by_recipe = self._named_recipe if family == Family() else None
-            model |= by_recipe.shape(params, vocab_size) if by_recipe else shape_for(params, vocab_size, family)
-        except InputError as error:
+            model = shaped(model, params, vocab_size, usual)
+        except ValidationError as error:
+            problems = explain(error, model_kinds.class_of(model) or Model, model)
+            raise self._problem(spec, ("model", *(first := next(problems)).path), first.message) from None
+        except ValueError as error:
             raise self._problem(spec, PARAMS, str(error)) from None
         found = self._check(spec, {"model": model, "steps": 1}).model.params(vocab_size)
         if abs(found / params - 1) > NOTABLE_MISS:
@@ -264,12 +298,34 @@ class Resolver:
         return _with_shareable_schedule(spec.with_value(("tokens",), steps * batch, point.origin), int(warmup))
 
 
+def _is_transformer(model: Mapping[str, Any]) -> bool:
+    return issubclass(model_kinds.class_of(model) or Model, TransformerConfig)
+
+
+@lru_cache(maxsize=1024)
+def _has_the_shape_of(recipe: Recipe, model: Model, vocab_size: int) -> bool:
+    """Experts are given the dense model's shape, whatever their router adds to it."""
+    dense = model.replace(num_experts=1) if isinstance(model, TransformerConfig) and model.experts > 1 else model
+    fields = dense.model_dump(mode="json")
+    try:
+        usual = shaped(
+            omit(fields, *SHAPE), dense.params(vocab_size), vocab_size, lambda n: recipe.shape(n, vocab_size)
+        )
+    except ValueError:
+        return False
+    return all(fields.get(name) == usual[name] for name in SHAPE if name in usual)
+
+
 def _filled_in(spec: RunSpec, values: Mapping[KeyPath, object]) -> RunSpec:
     """With the recipe's values where the run has none. Another kind of model, optimizer or schedule is left alone."""
     for path, value in values.items():
         around = (path[:depth] for depth in range(1, len(path)))
         parts = [(part, _RECIPE_KINDS[at]) for at in around if (part := look_up(spec.config, at)) is not None]
-        is_ours = all(isinstance(part, dict) and part.get("kind", kind) == kind for part, kind in parts)
+        is_ours = all(
+            isinstance(part, dict)
+            and (_is_transformer(part) if kind == "transformer" else part.get("kind", kind) == kind)
+            for part, kind in parts
+        )
         given = (look_up(spec.config, (*path[:-1], name)) for name in _RIVALS.get(path[-1], path[-1:]))
         if is_ours and all(each is None for each in given):
             spec = spec.with_value(path, value, ("recipe",))

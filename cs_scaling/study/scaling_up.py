@@ -34,16 +34,23 @@ def write_grid(
     days: float | None = None,
     inference_tokens: float | str = 0,
     max_params: float | str | None = None,
+    max_params_total: float | str | None = None,
 ) -> BigRun:
     """Write a grid file for the best run at a budget, with the forecast of its loss.
 
     `table` is a sweep's folder or its results.csv. Any other table needs `recipe`: a grid with the data and optimizer.
     `devices` and `days` are how many the run may have and take, by default as in the sweep's grid file.
-    `inference_tokens` and `max_params` are as for `forecast`.
+    `inference_tokens`, `max_params` and `max_params_total` are as for `forecast`.
     """
     runs = load_runs(table, columns=columns, where=where)
     plan, store = plan_behind(runs, recipe)
-    found = forecast(runs, budgets=budget, inference_tokens=inference_tokens, max_params=max_params)
+    found = forecast(
+        runs,
+        budgets=budget,
+        inference_tokens=inference_tokens,
+        max_params=max_params,
+        max_params_total=max_params_total,
+    )
     big = write_big_run(found, runs, paced(plan, devices, days), store, parse_budget(budget), typed_path(path))
     return replace(big, warnings=(*found.warnings, *big.warnings))
 

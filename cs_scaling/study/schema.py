@@ -7,6 +7,7 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from cs_scaling.config.design import Size
+from cs_scaling.config.families import THEIR_KEYS
 from cs_scaling.config.kinds import Kinds
 from cs_scaling.sweep.grid import GridFile
 from cs_scaling.sweep.plugins import TASKS, runner_type
@@ -114,6 +115,12 @@ def _add_shorthands(definitions: dict[str, Schema]) -> None:
     definitions["TransformerConfig"]["properties"]["params"] = size | {
         "description": "The parameter count, from which the width and the depth follow unless they are given."
     }
+    definitions["TransformerConfig"]["properties"]["config"] = {
+        "type": "string",
+        "description": "The path of a Hugging Face config.json, or of its folder. Keys beside it overrule the file's.",
+    }
+    ours, pasted = definitions["TransformerConfig"], [{"required": [key]} for key in sorted(THEIR_KEYS - {"config"})]
+    definitions["TransformerConfig"] = {"if": {"anyOf": pasted}, "then": {"type": "object"}, "else": ours}
     definitions["AnyLengths"] = {"anyOf": [definitions["AnyLengths"], {"type": "array", "items": {"type": "number"}}]}
     rmsprop = {"if": {"required": ["kind"]}, "then": ref("AnyOptimizer"), "else": ref("RMSpropConfig")}
     definitions["ClimateConfig"]["properties"]["optimizer"] = rmsprop

@@ -16,11 +16,12 @@ MLP_RATIO = 8 / 3
 FURTHEST = 1.5
 """A shape whose count is off by more than this factor is refused."""
 MAX_WIDTH = 2**17
+DEPTH_POWER = 0.75
 
 _TIERS = ((4096, 1024, 128), (2048, 512, 128), (1024, 256, 64), (512, 128, 64), (256, 32, 32), (64, 16, 16), (0, 8, 8))
 """From each width on: what widths are multiples of, and the head size. Wider models' heads divide more ways."""
 _WIDTHS_TRIED = 9
-_COUNT_SLACK, _DEPTH_SLACK, _MLP_SLACK = 0.03, 0.25, 0.15
+COUNT_SLACK, DEPTH_SLACK, _MLP_SLACK = 0.03, 0.25, 0.15
 """Deviations in logarithms that count as equally bad."""
 
 
@@ -44,7 +45,7 @@ def vocab_size_of(columns: Columns, hidden_size: int) -> int:
 
 def usual_depth(width: int) -> float:
     """Passes through GPT-2's 12 layers at width 768, and near Llama's 80 at 8192."""
-    return max(2.0, 12 * (width / 768) ** 0.75)
+    return max(2.0, 12 * (width / 768) ** DEPTH_POWER)
 
 
 @lru_cache(maxsize=4096)
@@ -76,6 +77,15 @@ def usual_head_dim(width: int) -> int:
     return _tier(width)[1]
 
 
+def mlp_unit(width: int) -> int:
+    """What an MLP's width is a multiple of."""
+    return 8 if width < 256 else 64 if width < 2048 else 256
+
+
+def usual_widths() -> list[int]:
+    return [width for width in _widths(Family()) if width % 4 == 0]
+
+
 def _head_dim(width: int, family: Family) -> int:
     """The tier's head size or, for a width between the usual ones, the largest that divides it."""
     keys = family.num_key_value_heads or family.heads_per_key
@@ -96,7 +106,7 @@ def _widths(family: Family) -> list[int]:
 
 def _models(params: float, vocab_size: int, width: int, family: Family) -> Iterator[TransformerConfig]:
     """The shapes of one width that come nearest to the count, which is linear in the depth and in the MLP's width."""
-    head_dim, unit = _head_dim(width, family), 8 if width < 256 else 64 if width < 2048 else 256
+    head_dim, unit = _head_dim(width, family), mlp_unit(width)
     grouped = width // head_dim // family.heads_per_key if family.heads_per_key > 1 else None
     narrow = TransformerConfig.model_construct(
         hidden_size=width, head_dim=head_dim, num_key_value_heads=family.num_key_value_heads or grouped
@@ -121,8 +131,8 @@ def _models(params: float, vocab_size: int, width: int, family: Family) -> Itera
 def _oddness(model: TransformerConfig, params: float, vocab_size: int, family: Family) -> float:
     width = model.hidden_size
     misses = (
-        math.log(model.params(vocab_size) / params) / _COUNT_SLACK,
-        0 if family.num_hidden_layers else math.log(model.num_hidden_layers / usual_depth(width)) / _DEPTH_SLACK,
+        math.log(model.params(vocab_size) / params) / COUNT_SLACK,
+        0 if family.num_hidden_layers else math.log(model.num_hidden_layers / usual_depth(width)) / DEPTH_SLACK,
         0 if family.intermediate_size else math.log(model.mlp_size / width / family.mlp_ratio) / _MLP_SLACK,
         3 * (width % 8 > 0) + 2 * (model.head_dim < 8),
     )

@@ -14,7 +14,7 @@ from cs_scaling.io.bucket_client import BucketAwayError, patiently
 from cs_scaling.io.tables import csv_text
 from cs_scaling.store import DEFAULT_ROOT, Plan, Store, SweepStatus, sweep_status
 from cs_scaling.store.status import runs_table
-from cs_scaling.study.checks import repeated_data, unlike_scores
+from cs_scaling.study.checks import collapsed_routers, repeated_data, unlike_scores
 from cs_scaling.study.progress import Display, live_display
 from cs_scaling.study.reporting import Summary, record_forecast, write_sweep_report
 from cs_scaling.study.resolver import Resolver
@@ -67,6 +67,7 @@ class Study:
         if self.grid.file.forecast and not forecast:
             stale = "the forecast is for another size or length, so the report does not test it."
             launched = replace(launched, warnings=(*launched.warnings, f"{self.grid.where(('forecast',))}: {stale}"))
+        launched = replace(launched, warnings=(*launched.warnings, *collapsed_routers(launched.status.runs)))
         for warning in (*self.plan.warnings, *launched.warnings):
             display.warn(warning)
         with patiently():

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 
 from cs_scaling.config.devices import parse_budget
-from cs_scaling.config.transformer import TransformerConfig
 from cs_scaling.errors import InputError
 from cs_scaling.io.files import typed_path
 from cs_scaling.io.units import counted
@@ -25,6 +24,7 @@ from cs_scaling.store.status import runs_table
 from cs_scaling.study.checks import CHEAP_EPOCHS
 from cs_scaling.study.grid_writing import grid_text, save_grid
 from cs_scaling.study.settings import LONGEST_WARMUP
+from cs_scaling.study.shaping import model_of
 from cs_scaling.study.study import Study
 from cs_scaling.study.trends import LEAST_STEPS, SweepRecipe, learn_recipe, near_best, with_tokens
 from cs_scaling.sweep.grid import Grid, GridSource, load_grid
@@ -154,7 +154,7 @@ def _candidates(
     """Each known size at other lengths, and new sizes from half the smallest up to the target's."""
     by_model = defaultdict(list)
     for run in best:
-        by_model[TransformerConfig.model_validate(run.config["model"])].append(run)
+        by_model[model_of(run.config["model"])].append(run)
     known = sorted(model.params(recipe.vocab_size) for model in by_model)
     models = dict.fromkeys(by_model)
     for size in [known[0] / 2, *_series(known[-1] * SIZE_STEP, aim.params, SIZE_STEP)]:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cs_scaling.config.key_paths import KeyPath, assign, dotted, leaves, look_up, split
+from cs_scaling.config.models import Model
 from cs_scaling.config.training import TrainingConfig
 from cs_scaling.config.transformer import TransformerConfig
 from cs_scaling.errors import InputError
@@ -19,12 +20,15 @@ from cs_scaling.laws.solver import OBJECTIVES
 from cs_scaling.store import PlannedRun
 from cs_scaling.study.recipe import RECIPES, Recipe
 from cs_scaling.study.settings import BATCH_SIZE, LONGEST_WARMUP, RATE, name_of, rounded
+from cs_scaling.study.shaping import as_a_family, model_of, shaped
 from cs_scaling.study.sizing import SHAPE, Family, shape_for, usual_depth, usual_head_dim, vocab_size_of
 
 LEAST_STEPS = 100
 """With this many, whole steps come within half a percent of a budget."""
 _TRENDING = ("peak_value", "warmup_steps", "weight_decay", "initializer_range")
-_OWN: set[KeyPath] = {("model", name) for name in (*SHAPE, "long_window_layers")}
+_OWN: set[KeyPath] = {
+    ("model", name) for name in (*SHAPE, "long_window_layers", "num_attention_heads", "moe_intermediate_size")
+}
 _OWN |= {(name,) for name in ("tokens", "steps", "batch_size", "batch_tokens", "seed")}
 """What each run has of its own, and so says nothing about its recipe."""
 
@@ -72,16 +76,19 @@ class SweepRecipe:
     """The settings that the sweep took from its named recipe, and that a new run takes from there too."""
     warnings: tuple[str, ...] = ()
 
-    def model(self, params: float) -> TransformerConfig:
-        family = self.family
-        if self.depth:
-            family = replace(family, num_hidden_layers=max(1, round(self.depth.at(params, 1))))
-        kept = {name: value for name, value in self.template["model"].items() if ("model", name) not in _OWN}
-        if self.named and "shape" in self.followed:
-            return TransformerConfig.model_validate(kept | self.named.shape(params, self.vocab_size))
-        return TransformerConfig.model_validate(kept | shape_for(round(params), self.vocab_size, family))
+    def model(self, params: float) -> Model:
+        def usual(params: float) -> dict[str, int]:
+            if self.named and "shape" in self.followed:
+                return self.named.shape(params, self.vocab_size)
+            family = self.family
+            if self.depth:
+                family = replace(family, num_hidden_layers=max(1, round(self.depth.at(params, 1))))
+            return shape_for(round(params), self.vocab_size, family)
 
-    def flops_per_token(self, model: TransformerConfig) -> float:
+        kept = {name: value for name, value in self.template["model"].items() if ("model", name) not in _OWN}
+        return model_of(shaped(kept, params, self.vocab_size, usual))
+
+    def flops_per_token(self, model: Model) -> float:
         return model.flops_per_token(self.vocab_size, self.seq_len)
 
     def best_batch_size(self, params: float, tokens: float) -> int:
@@ -95,7 +102,7 @@ class SweepRecipe:
         return rounded(path, trend.at(params, tokens), self.seq_len) if trend.p or trend.q else trend.c
 
     def run(
-        self, model: TransformerConfig, tokens: float, least_steps: int = LEAST_STEPS, batch_size: int | None = None
+        self, model: Model, tokens: float, least_steps: int = LEAST_STEPS, batch_size: int | None = None
     ) -> dict[str, Any]:
         """The config for this model on about this many tokens, with a smaller batch if `least_steps` needs one."""
         config: dict[str, Any] = self.template | {"model": model.model_dump(mode="json")}
@@ -184,10 +191,13 @@ def learn_recipe(runs: pd.DataFrame, planned: Sequence[PlannedRun], named: str |
             "The table's runs are not the recipe's. The forecast holds only if both have the same data, tokenizer "
             "and architecture."
         )
-    if last.config["model"]["long_window_layers"] is not None:
+    model = last.config["model"]
+    if isinstance(config.model, TransformerConfig) and model.get("num_attention_heads") and "scaled_from" not in model:
+        model = as_a_family(config.model) | {"vocab_size": config.model.vocab_size}
+    if model.get("long_window_layers") is not None and "scaled_from" not in model:
         warnings.append("model.long_window_layers goes back to its default, since the depth may change.")
     family, depth = _family(chosen, rows, vocab_size)
-    template = last.config | {"seed": min(run.config["seed"] for run in chosen)}
+    template = last.config | {"model": model, "seed": min(run.config["seed"] for run in chosen)}
     epochs_per_token = last.number("epochs") / last.number("tokens")
     return SweepRecipe(
         template,
@@ -206,8 +216,6 @@ def learn_recipe(runs: pd.DataFrame, planned: Sequence[PlannedRun], named: str |
 def _refuse_mixtures(planned: Sequence[PlannedRun]) -> None:
     if not all({"model", "seq_len", "data"} <= run.config.keys() for run in planned):
         raise InputError("Only a language model's config can be written for another size and length.")
-    if any(run.config["model"].get("kind", "transformer") != "transformer" for run in planned):
-        raise InputError("Only a model of kind transformer can be given another size; edit the config by hand.")
     if any(run.config["stages"] for run in planned):
         raise InputError(
             "These runs follow a stage table, which cannot be stretched to another length; edit it by hand."
@@ -223,27 +231,34 @@ def _refuse_mixtures(planned: Sequence[PlannedRun]) -> None:
 def _labels(run: PlannedRun) -> Iterator[tuple[KeyPath, object]]:
     """The settings that make another recipe, and have no trend."""
     for path, value in sorted(leaves(run.config), key=lambda leaf: leaf[0][-1] != "kind"):
-        if path not in _OWN and (isinstance(value, str | bool | list) or path[0] in ("data", "seq_len")):
+        if path[:2] not in _OWN and (isinstance(value, str | bool | list) or path[0] in ("data", "seq_len")):
             yield path, value
 
 
 def _family(planned: Sequence[PlannedRun], rows: pd.DataFrame, vocab_size: int) -> tuple[Family, Trend | None]:
     """What the sweep's shapes have in common, since its law is a law of such shapes."""
-    models = [TransformerConfig.model_validate(run.config["model"]) for run in planned]
-    largest = max(models, key=lambda model: model.params(vocab_size))
-    family = Family(heads_per_key=largest.heads // largest.key_value_heads)
-    if not 0.7 < (ratio := float(np.median([m.mlp_size / m.hidden_size for m in models]))) / family.mlp_ratio < 1.3:
-        family = replace(family, mlp_ratio=ratio)
-    if len({model.hidden_size for model in models}) == 1 and len({model.num_hidden_layers for model in models}) == 1:
-        return family, None  # one shape does not show what is held as models grow
-    if all(model.key_value_heads == largest.key_value_heads < largest.heads for model in models):
-        family = replace(family, num_key_value_heads=largest.key_value_heads, heads_per_key=1)
-
-    depths = [model.num_hidden_layers for model in models]
-    unusual = any(model.head_dim != usual_head_dim(model.hidden_size) for model in models)
-    if unusual and len({model.head_dim for model in models}) == 1:
-        family = replace(family, head_dim=largest.head_dim)
+    models = sorted((model_of(run.config["model"]) for run in planned), key=lambda model: model.params(vocab_size))
+    depths = [model_of(run.config["model"]).num_hidden_layers for run in planned]
+    has_one_shape = len({model.hidden_size for model in models}) == len(set(depths)) == 1
+    ours = [model for model in models if isinstance(model, TransformerConfig)]
+    family = _heads_and_mlp(ours, has_one_shape) if ours else Family()
+    if has_one_shape:  # which does not show what is held as models grow
+        return family, None
     if len(set(depths)) == 1:
         return replace(family, num_hidden_layers=depths[0]), None
     usual = all(0.6 < model.num_hidden_layers / usual_depth(model.hidden_size) < 1.7 for model in models)
     return family, None if usual else Trend.of(rows.assign(tokens=1), depths)
+
+
+def _heads_and_mlp(models: Sequence[TransformerConfig], has_one_shape: bool) -> Family:
+    largest = models[-1]
+    family = Family(heads_per_key=largest.heads // largest.key_value_heads)
+    ratio = float(np.median([model.active_mlp_size / model.hidden_size for model in models]))
+    if not 0.7 < ratio / family.mlp_ratio < 1.3:
+        family = replace(family, mlp_ratio=ratio)
+    if has_one_shape:
+        return family
+    if all(model.key_value_heads == largest.key_value_heads < largest.heads for model in models):
+        family = replace(family, num_key_value_heads=largest.key_value_heads, heads_per_key=1)
+    unusual = any(model.head_dim != usual_head_dim(model.hidden_size) for model in models)
+    return replace(family, head_dim=largest.head_dim) if unusual and len({m.head_dim for m in models}) == 1 else family

@@ -1,4 +1,4 @@
-"""The functions of `step.py`, sharded over a (data, fsdp, tensor) mesh and compiled."""
+"""The functions of `step.py`, sharded over a (data, fsdp, expert, tensor) mesh and compiled."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -19,7 +19,9 @@ from cs_scaling.models.sharding import BATCH_AXES
 from cs_scaling.optim.param_info import ParamInfo
 from cs_scaling.train.layout import Layout
 from cs_scaling.train.step import Inputs, State, initial_state, many_steps, predict_each, train_step
-from cs_scaling.train.task import Arrays, HostArrays, Task, TaskSpec
+from cs_scaling.train.task import Arrays, HostArrays, ReadWeights, Task, TaskSpec
+
+AXES = (*BATCH_AXES, "tensor")
 
 
 class CompiledStep:
@@ -59,6 +61,13 @@ class CompiledStep:
 
     def initial_state(self, seed: int) -> State:
         return self._init(np.uint32(seed))
+
+    def placed(self, read: ReadWeights) -> Arrays:
+        """Parameters of which each process reads only the parts that its devices hold."""
+        return {
+            path: jax.make_array_from_callback(like.shape, like.sharding, partial(read, path, like.shape))
+            for path, like in self.template.params.items()
+        }
 
     def jitted(self, phase: int, packed: bool) -> Any:
         step = partial(train_step, self.task, self.chain, self.phases[phase])
@@ -134,9 +143,9 @@ def make_mesh(mesh: MeshConfig, devices: Sequence[Any] = ()) -> Mesh:
         raise ValueError(f"The hosts have {len(devices)} devices, and a run must use all of them, not {mesh.size}.")
     # Not jax.make_mesh, which takes GPU nodes for slices of a TPU, and refuses more than one.
     grid = mesh_utils.create_device_mesh(
-        (mesh.data, mesh.fsdp, mesh.tensor), devices[: mesh.size], allow_split_physical_axes=True
+        [getattr(mesh, axis) for axis in AXES], devices[: mesh.size], allow_split_physical_axes=True
     )
-    return Mesh(grid, ("data", "fsdp", "tensor"), axis_types=(AxisType.Auto,) * 3)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
 def _state_shardings(mesh: Mesh, shapes: State, infos: Mapping[str, ParamInfo]) -> State:

@@ -157,9 +157,10 @@ def _choose_pack(spec: TaskSpec, execution: ExecutionConfig, hardware: Hardware)
 
 
 def _check_divides(spec: TaskSpec, mesh: MeshConfig) -> None:
-    if spec.tensor_shards % mesh.tensor:
-        working = ", ".join(str(n) for n in range(1, spec.tensor_shards + 1) if spec.tensor_shards % n == 0)
-        raise ValueError(f"this model cannot be split {mesh.tensor} ways on the mesh's tensor axis; use {working}")
+    for axis, ways, parts in (("tensor", mesh.tensor, spec.tensor_shards), ("expert", mesh.expert, spec.experts)):
+        if parts % ways:
+            working = ", ".join(str(n) for n in range(1, parts + 1) if parts % n == 0)
+            raise ValueError(f"this model cannot be split {ways} ways on the mesh's {axis} axis; use {working}")
     for phase in spec.phases if not spec.pads_rows else ():
         if spare := phase.rows % mesh.batch_shards:
             near = " or ".join(str(n) for n in (phase.rows - spare, phase.rows - spare + mesh.batch_shards) if n)

@@ -91,9 +91,12 @@ def resume(compiled: CompiledStep, run: Run, monitor: Monitor) -> State:
         else:
             run.restore(losses, checkpoints.load_extras(checkpoint))
             return state
-    if run.spec.start is None:
+    if run.spec.start:
+        state = inherit(compiled, run.spec.start)
+    elif run.spec.read_weights:
+        state = compiled.with_new_optimizer(compiled.placed(run.spec.read_weights))
+    else:
         return compiled.initial_state(run.config.seed)
-    state = inherit(compiled, run.spec.start)
     run.record_scores(evaluate(compiled, run, state.params))
     return state
 
@@ -214,7 +217,7 @@ def _layout_columns(compiled: CompiledStep, n_runs: int) -> Columns:
     mesh = compiled.layout.mesh
     return {
         "device": jax.devices()[0].device_kind,
-        "mesh": f"{mesh.data}x{mesh.fsdp}x{mesh.tensor}",
+        "mesh": f"{mesh.data}x{mesh.fsdp}x{mesh.tensor}" + f"x{mesh.expert}" * (mesh.expert > 1),
         "micro_batches": max(layout.micro_batches for layout in compiled.layout.batch_layouts),
         "pack": n_runs,
         **compiled.task.columns(),

@@ -19,6 +19,10 @@ GATHERED_TABLES, GATHERED_LAYERS = 4, 3
 """Under FSDP, whole on each device: embedding, head and their gradients; and one layer, the next and a gradient."""
 WORKING_LAYERS = 2
 """A layer's backward pass needs about this many times what the layer keeps."""
+WORKING_QUEUES = 3
+"""With experts it also holds the queued tokens, and the gradients of their inputs and outputs."""
+EXPERT_BYTES = 6
+"""Per weight of one layer's experts: a bfloat16 copy, and the float32 sum of its blocks' gradients."""
 UPDATE_BYTES = 3
 """Per weight, what the optimizer works in once the activations are gone."""
 
@@ -34,29 +38,35 @@ class MemoryEstimate:
     def _is_rough(self) -> bool:
         return self.platform == "cpu" or self.spec.phases[0].activations is None
 
+    def _weights(self, mesh: MeshConfig) -> float:
+        """How many there are on each device's share of the expert axis."""
+        return self.spec.weights - self.spec.expert_weights * (1 - 1 / mesh.expert)
+
     def state(self, mesh: MeshConfig, accumulates: bool = True) -> float:
         """All that does not grow with the micro-batch."""
-        spec, shards = self.spec, mesh.fsdp * mesh.tensor
+        spec, weights, shards = self.spec, self._weights(mesh), mesh.fsdp * mesh.tensor
         if self._is_rough:
-            return STATE_BYTES * spec.weights / shards
-        own = 4 * (2 + self.moments + accumulates) * spec.weights / shards  # with the gradient, and its running sum
-        layer_weights = (spec.weights - spec.table_weights * len(_tables(spec))) / spec.layers
+            return STATE_BYTES * weights / shards
+        own = 4 * (2 + self.moments + accumulates) * weights / shards  # with the gradient, and its running sum
+        layer_weights = (weights - spec.table_weights * len(_tables(spec))) / spec.layers
         gathered = 4 * GATHERED_TABLES * spec.table_weights + 2 * GATHERED_LAYERS * layer_weights
-        return MARGIN * (own + (mesh.fsdp > 1) * gathered / mesh.tensor)
+        routed = EXPERT_BYTES * spec.expert_weights / (spec.layers * mesh.expert)
+        return MARGIN * (own + ((mesh.fsdp > 1) * gathered + routed) / mesh.tensor)
 
     def row(self, phase: Phase, mesh: MeshConfig, remat: bool) -> float:
         """What each row of a micro-batch adds."""
         if self._is_rough or not (each := phase.activations):
             # Under remat one layer's activations are kept, and every layer's input.
             return (min(1.0, 1 / self.spec.layers + 0.06) if remat else 1.0) / mesh.tensor * phase.row_bytes
-        layer = 2 * each.stream + each.products / mesh.tensor
-        working = max(WORKING_LAYERS * layer + each.scores / mesh.tensor, each.logits / mesh.tensor)
+        layer = 2 * each.stream + (each.products + (mesh.expert - 1) * each.routed) / mesh.tensor
+        queues = WORKING_QUEUES * mesh.expert * each.queued
+        working = max(WORKING_LAYERS * layer + queues + each.scores / mesh.tensor, each.logits / mesh.tensor)
         return MARGIN * (self.spec.layers * (each.stream if remat else layer) + working)
 
     def peak(self, phase: Phase, mesh: MeshConfig, remat: bool, micro_batches: int, rows: int) -> float:
         """With so many `rows` on each device at once."""
         is_bound = self._is_rough or micro_batches > 1  # by the room of the running sum
-        update = 0 if is_bound else UPDATE_BYTES * self.spec.weights / (mesh.fsdp * mesh.tensor)
+        update = 0 if is_bound else UPDATE_BYTES * self._weights(mesh) / (mesh.fsdp * mesh.tensor)
         return self.state(mesh, micro_batches > 1) + max(rows * self.row(phase, mesh, remat), update)
 
 

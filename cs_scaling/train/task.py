@@ -28,6 +28,8 @@ Evaluator = Callable[[Predict, Path | None], Columns]
 
 Every process of a run calls it, so each must make the same calls to `predict`.
 """
+ReadWeights = Callable[[str, tuple[int, ...], tuple[slice, ...]], "np.ndarray"]
+"""Gives a part of the parameter that has this path and shape."""
 
 CARD = "card.json"
 
@@ -95,6 +97,12 @@ class TaskSpec:
     start: Start | None = None
     first_token: int = 0
     """Where in the order of the data the run begins."""
+    read_weights: ReadWeights | None = None
+    """For a run that starts from weights that another trainer made."""
+    experts: int = 1
+    """The mesh's expert axis must divide this."""
+    expert_weights: int = 0
+    """How many of the weights that axis splits."""
 
     @property
     def steps(self) -> int:

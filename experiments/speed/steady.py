@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from cs_scaling.config.key_paths import assign
 from cs_scaling.io.units import format_count
 from cs_scaling.sweep.executors.slots import cpu_environment
 from cs_scaling.sweep.hardware import cores
@@ -90,6 +91,26 @@ def on_cpu(scratch, python, rounds, names=SHAPES):
         show(f"{name}, one run on all cores", speeds, "one", "one")
         show(f"{name}, a run on each core", speeds, "each", "each")
         show(f"{name}, our one run against its run on each core", speeds, "one", "each")
+
+
+def cost_of(changes, scratch, name, rounds):
+    """In each round, the time of our step with these changes to its config, over that without. On one core."""
+    plain, ours = requests(SHAPES[name], scratch, "cpu")[0], start_ours(scratch, cores()[:1])
+
+    def changed(steps):
+        return {"config": assign(plain(steps)["config"], (), changes)}
+
+    speeds = take_turns({"plain": ([ours], plain), "changed": ([ours], changed)}, rounds, FIRST_STEPS[name])
+    ours.close()
+    return np.divide(speeds["plain"], speeds["changed"])
+
+
+def experts(scratch, rounds, names):
+    for name in names:
+        cost = cost_of({"model": {"num_experts": 8, "num_experts_per_tok": 2}}, scratch, name, rounds)
+        print(
+            f"{name}, a step with 8 experts and top-2: {spread(cost)} a dense step of the same active size", flush=True
+        )
 
 
 def on_gpu(scratch, python, rounds):

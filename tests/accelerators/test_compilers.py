@@ -70,3 +70,10 @@ def test_the_top_rung_fits_a_slice_of_32_tpus_where_muon_gathers_nothing(tmp_pat
     assert found["memory_bytes_compiled"] < 0.9 * 16e9
     # For each of two micro-batches, at worst in float32: two gathers and a scatter of every weight.
     assert 2 * HIDDEN < sum(found["collective_bytes"].values()) < 2 * 3 * 4 * (HIDDEN + TABLES)
+
+
+@pytest.mark.parametrize("mesh", [{"expert": 8}, {"fsdp": 8}], ids=str)
+def test_8_experts_compile_for_8_h100s_within_their_planned_memory(tmp_path, mesh):
+    settings = {"base.model.num_experts": 8, "execution.mesh": mesh, "execution.devices_per_run": 8}
+    found = top_rung(tmp_path, "h100_node.yaml", **settings)
+    assert found["memory_bytes_compiled"] <= found["memory_bytes"] < 80e9

@@ -15,7 +15,6 @@ from cs_scaling.config.models import Model, model_kinds, register_model
 from cs_scaling.models.linear import linear
 from cs_scaling.models.transformer import SwiGLU, normal
 from cs_scaling.tasks.language import hugging_face
-from cs_scaling.tasks.language.task import flat_model
 from tests import tiny
 
 
@@ -97,7 +96,7 @@ def test_a_subclass_replaces_the_transformer_s_mlp(tmp_path):
 def test_a_parameter_without_a_role_is_named(monkeypatch):
     monkeypatch.setattr(BigramConfig, "param_infos", lambda _: {"head": ParamInfo("head"), "mix": ParamInfo("hidden")})
     with pytest.raises(ValueError, match="bigram and its param_infos must both have 'embedding'"):
-        flat_model(BigramConfig(hidden_size=3), 256)
+        BigramConfig(hidden_size=3).check_counts(256)
 
 
 @pytest.mark.parametrize(("stage", "table"), [({"windows": [1, 2]}, {}), ({}, {"untie_stage": 0})])

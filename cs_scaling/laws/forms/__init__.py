@@ -8,6 +8,7 @@ from cs_scaling.errors import InputError, did_you_mean
 from cs_scaling.laws.forms.base import Form
 from cs_scaling.laws.forms.curves import Broken, Downstream, Power
 from cs_scaling.laws.forms.custom import Custom
+from cs_scaling.laws.forms.experts import JointExperts, Routed
 from cs_scaling.laws.forms.frontiers import Envelope, IsoFlop
 from cs_scaling.laws.forms.hyperparameters import Hyperparameters
 from cs_scaling.laws.forms.multi_power import MultiPower
@@ -18,7 +19,7 @@ FORMS: dict[str, type[Form]] = {
     form.name: form
     for form in (
         Chinchilla, Overtraining, Kaplan, Coupled, Power, Broken, IsoFlop, Envelope, DataConstrained, Hyperparameters,
-        MultiPower, Downstream,
+        MultiPower, Downstream, Routed, JointExperts,
     )
 }  # fmt: skip
 

@@ -36,6 +36,7 @@ _NAMES = {
     "lr": ("learning_rate peak_lr max_lr base_lr peak_learning_rate max_learning_rate",),
     "batch_tokens": ("tokens_per_batch tokens_per_step batch_size_tokens",),
     "batch_size": ("global_batch_size bs bsz batch",),
+    "experts": ("num_experts n_experts num_local_experts n_routed_experts number_of_experts",),
     "unique_tokens": ("tokens_unique",),
     "steps": ("total_steps num_steps n_steps max_steps train_steps training_steps",),
     "step": ("global_step iteration",),

@@ -50,6 +50,17 @@ def is_sweep(runs: pd.DataFrame) -> bool:
     return {"run_id", "trunk_id"} <= set(runs.columns)
 
 
+def gives_lengths(runs: pd.DataFrame) -> bool:
+    return "tokens" in runs or "flops" in runs
+
+
+def at_one_length(runs: pd.DataFrame) -> pd.DataFrame:
+    """A table of sizes and experts need not give the one length of all its runs. Any then stands in for it."""
+    if gives_lengths(runs) or not {"params", "experts"} <= set(runs.columns):
+        return runs
+    return runs.assign(tokens=(tokens := 1e11), flops=6 * tokens * runs["params"])
+
+
 def load_runs(table: Table, *, columns: Mapping[str, str] | None = None, where: str | None = None) -> pd.DataFrame:
     """Read a table of runs, and give its columns our names.
 
@@ -67,7 +78,11 @@ def load_sizes(table: Table, columns: Mapping[str, str]) -> pd.DataFrame:
     """Read the sizes that a table gives, and derive none. Choices of column apply where it has those columns."""
     cells, before = _cells(table, columns)
     losses = [name for name in cells.columns if (match := recognise(name)) and match.ours == "loss"]
-    chosen = {ours: name for ours, name in columns.items() if ours in DERIVED and find_column(name, cells.columns)}
+    chosen = {
+        ours: name
+        for ours, name in columns.items()
+        if ours in (*DERIVED, "experts") and find_column(name, cells.columns)
+    }
     cells = cells.rename(columns={name: f"{name} (unused)" for name in losses})
     return _interpreted(cells, before, chosen, derive=False).drop(columns="loss", errors="ignore")
 
@@ -101,6 +116,8 @@ def _interpreted(cells: pd.DataFrame, before: Origin, chosen: Mapping[str, str],
     used = {match.ours: before.columns.get(match.theirs, match.theirs) for match in matches}
     if not derive or chosen.keys() & DERIVED.keys():  # what followed from the old choice must follow from the new
         runs = runs.drop(columns=[name for name, rule in DERIVED.items() if used.get(name) == rule])
+    if "experts" in runs:  # a dense run is left blank, or given none
+        runs["experts"] = runs["experts"].fillna(1).replace(0, 1)
     if derive:
         used |= _complete(runs)
     if before.columns and "loss" not in chosen:

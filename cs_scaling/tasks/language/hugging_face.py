@@ -1,27 +1,50 @@
-"""Our transformer as Hugging Face's Llama, or with QK norm its Qwen3. Multipliers are folded into the weights."""
+"""Our transformer as one of Hugging Face's families. Multipliers are folded into the weights."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
+from cs_scaling.config.families import FAMILIES
 from cs_scaling.config.training import TrainingConfig
 from cs_scaling.config.transformer import TransformerConfig
 from cs_scaling.errors import InputError
 from cs_scaling.models.options import Span
 from cs_scaling.tasks.language.phases import validation_shape
+from cs_scaling.tasks.language.tensor_names import tensor_names
 
 Tensors = dict[str, np.ndarray]
 
 
+def family_of(model: TransformerConfig) -> str:
+    """The one that it came from or, failing that, the first that has all its parts; or else the nearest."""
+    return min(filter(None, [model.family, *FAMILIES]), key=lambda name: len(list(_lacking(model, name))))
+
+
+def _lacking(model: TransformerConfig, name: str) -> Iterator[str]:
+    family = FAMILIES[name]
+    if family.has_experts != (model.experts > 1):
+        yield from ["num_experts"] * len(FAMILIES)  # outweighs any other difference
+    has = vars(model) | {"qkv_bias": model.qkv_bias and not model.attention_bias}
+    yield from (field for field, value in family.fixed.items() if has[field] != value)
+    if model.sliding_window and family.windows == "never":
+        yield "sliding_window"
+    if model.sliding_window and family.windows == "all layers" and model.long_layers:
+        yield "long_window_layers"
+
+
 def obstacles(config: TrainingConfig) -> list[str]:
-    """Each option that those architectures cannot express, and why."""
+    """Each option that no family can express, and why."""
     model, spans, found = _transformer(config), _layer_spans(config), []
     if model.logit_cap:
-        found.append("model.logit_cap: Llama and Qwen3 have no cap on their logits.")
-    if any(span.window is not None and span.window < validation_shape(config).seq_len - 1 for span in spans):
+        found.append("model.logit_cap: no family has a cap on its logits.")
+    nearest = family_of(model)
+    found += [f"model.{name}: the nearest family, {nearest}, differs in it." for name in _lacking(model, nearest)]
+    seq_len, is_staged = validation_shape(config).seq_len, config.stages and config.stages.has_windows
+    if is_staged and any(span.window is not None and span.window < seq_len - 1 for span in spans):
         found.append("stages.stages.windows: its layers attend within windows shorter than the sequence.")
     elif not np.allclose([span.frequencies for span in spans], model.initial_span().frequencies, rtol=1e-12, atol=0):
         found.append("stages.stages.windows: they changed in training, which moved the rotary frequencies.")
@@ -31,21 +54,24 @@ def obstacles(config: TrainingConfig) -> list[str]:
 def model_config(config: TrainingConfig, vocab_size: int, end_of_text: int | None) -> dict[str, Any]:
     """The contents of config.json."""
     model = _transformer(config)
-    name = "Qwen3" if model.qk_norm else "Llama"
+    family = FAMILIES[name := family_of(model)]
     return {
-        "architectures": [f"{name}ForCausalLM"],
-        "model_type": name.lower(),
-        "vocab_size": vocab_size,
+        "architectures": [family.architecture],
+        "model_type": name,
+        "vocab_size": model.table_rows(vocab_size),
         "hidden_size": model.hidden_size,
-        "intermediate_size": model.mlp_size,
+        "intermediate_size": model.active_mlp_size,
         "num_hidden_layers": model.num_hidden_layers,
         "num_attention_heads": model.heads,
         "num_key_value_heads": model.key_value_heads,
         "head_dim": model.head_dim,
         "hidden_act": "silu",
-        "attention_bias": False,
-        "max_position_embeddings": validation_shape(config).seq_len,
+        **{bias: getattr(model, bias) for bias in ("attention_bias", "mlp_bias") if bias not in family.fixed},
+        **_window_keys(model, name),
+        **_expert_keys(model, name),
+        "max_position_embeddings": max(model.max_position_embeddings or 0, validation_shape(config).seq_len),
         "rope_theta": model.rope_theta,
+        **({"rope_scaling": model.rope_scaling.in_use()} if model.rope_scaling else {}),
         "rms_norm_eps": model.rms_norm_eps,
         "tie_word_embeddings": _ends_tied(config),
         "bos_token_id": None,  # Llama's default would name a token that means something else here
@@ -54,34 +80,47 @@ def model_config(config: TrainingConfig, vocab_size: int, end_of_text: int | Non
     }
 
 
+def _window_keys(model: TransformerConfig, name: str) -> dict[str, Any]:
+    windows, keys = FAMILIES[name].windows, {"sliding_window": model.sliding_window}
+    if windows == "never" or not name.startswith("qwen"):
+        return {} if windows == "never" else keys
+    if not model.sliding_window:
+        return {"use_sliding_window": False}
+    is_full = [layer in model.long_layers for layer in range(model.num_hidden_layers)]
+    by_layer = {
+        "max_window_layers": len(list(takewhile(bool, is_full))),
+        "layer_types": ["full_attention" if full else "sliding_attention" for full in is_full],
+    }
+    return keys | {"use_sliding_window": True} | (by_layer if windows == "later layers" else {})
+
+
+def _expert_keys(model: TransformerConfig, name: str) -> dict[str, Any]:
+    if model.experts == 1:
+        return {}
+    keys = {"num_experts_per_tok": model.num_experts_per_tok, "router_aux_loss_coef": model.router_aux_loss_coef}
+    if name == "mixtral":
+        return keys | {"num_local_experts": model.experts, "intermediate_size": model.expert_size}
+    own = {"num_experts": model.experts, "moe_intermediate_size": model.expert_size}
+    return keys | own | {"norm_topk_prob": model.norm_topk_prob}
+
+
 def tensors(config: TrainingConfig, weights: Mapping[str, np.ndarray], vocab_size: int) -> Tensors:
     """The weights under their names there: a layer at a time, outputs before inputs, and without the padding."""
-    model, tied = _transformer(config), _ends_tied(config)
-    found = {
-        "model.embed_tokens.weight": weights["head" if tied else "embedding"][:vocab_size],
-        # muP's multiplier goes into the norm before the head, since the head may also be the embedding.
-        "model.norm.weight": weights["final_norm"] / model.width_multiple,
-    }
-    if not tied:
-        found["lm_head.weight"] = weights["head"][:vocab_size]
-    for layer, span in enumerate(_layer_spans(config)):
-        sharpness, branch = span.scale * math.sqrt(model.head_dim), 1 / model.depth_multiple
-        sources = {
-            "input_layernorm": ("attention_norm", 1.0),
-            "self_attn.q_proj": ("attention/query", 1.0 if model.qk_norm else sharpness),
-            "self_attn.k_proj": ("attention/key", 1.0),
-            "self_attn.v_proj": ("attention/value", 1.0),
-            "self_attn.o_proj": ("attention/output", branch),
-            "post_attention_layernorm": ("mlp_norm", 1.0),
-            "mlp.gate_proj": ("mlp/gate", 1.0),
-            "mlp.up_proj": ("mlp/up", 1.0),
-            "mlp.down_proj": ("mlp/down", branch),
-        }
-        if model.qk_norm:
-            sources["self_attn.q_norm"] = ("attention/query_norm", sharpness)
-            sources["self_attn.k_norm"] = ("attention/key_norm", 1.0)
-        for theirs, (ours, factor) in sources.items():
-            found[f"model.layers.{layer}.{theirs}.weight"] = factor * weights[f"blocks/{ours}"][layer].T
+    model, found = _transformer(config), {}
+    of_rope = model.rope_scaling.sharpness if model.rope_scaling else 1
+    sharpness = [span.scale * math.sqrt(model.head_dim) / of_rope for span in _layer_spans(config)]
+    queries = ("query_norm",) if model.qk_norm else ("query", "query_bias")
+    for path, names in tensor_names(model, family_of(model), _ends_tied(config)).items():
+        for index, name in np.ndenumerate(names):
+            array, part = weights[path][index], path.rpartition("/")[2]
+            if part in ("embedding", "head"):
+                found[name] = array[: model.table_rows(vocab_size)]
+            elif part == "final_norm":  # muP's multiplier goes here, since the head may also be the embedding
+                found[name] = array / model.width_multiple
+            elif part in queries:
+                found[name] = sharpness[index[0]] * array.T
+            else:
+                found[name] = array.T / model.depth_multiple if part.startswith(("output", "down")) else array.T
     return {name: np.ascontiguousarray(array, np.float32) for name, array in found.items()}
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from cs_scaling.config.training import TrainingConfig
-from cs_scaling.models.options import Spans
+from cs_scaling.models.options import Span, Spans
 from cs_scaling.train.task import Phase
 
 LOGITS_PER_ROW = 2**23
@@ -33,7 +33,7 @@ def _stages(config: TrainingConfig) -> Iterator[tuple[int, int, int, Shape]]:
 def make_phases(config: TrainingConfig, vocab_size: int, fused_attention: bool) -> Iterator[Phase]:
     for start, stop, tokens, shape in _stages(config):
         seq_len, spans = shape.seq_len, shape.spans
-        windows = (spans[0].window or seq_len, spans[1].window or seq_len) if spans else None
+        windows = (_reach(spans[0], seq_len), _reach(spans[1], seq_len)) if spans else None
         flops = tokens * config.model.flops_per_token(vocab_size, seq_len, windows)
         logits = vocab_size * seq_len / loss_pieces(seq_len, vocab_size)
         row_bytes = config.model.activation_bytes(seq_len, fused_attention) + 12 * logits
@@ -41,6 +41,10 @@ def make_phases(config: TrainingConfig, vocab_size: int, fused_attention: bool) 
             # The logits are float32, and their gradient is in the model's precision.
             activations = replace(activations, logits=logits * (8 if config.model.compute_dtype == "float32" else 6))
         yield Phase(start, stop, -(-tokens // seq_len), tokens, flops, row_bytes, shape, activations=activations)
+
+
+def _reach(span: Span, seq_len: int) -> int:
+    return seq_len if span.window is None else span.window
 
 
 def validation_shape(config: TrainingConfig) -> Shape:

@@ -1,6 +1,6 @@
 """The runner of `task: language_model`, and each run's id and counts. Only training imports JAX."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -10,7 +10,9 @@ from cs_scaling.config.base import digest
 from cs_scaling.config.data import DataSource
 from cs_scaling.config.models import Model
 from cs_scaling.config.training import TrainingConfig
+from cs_scaling.config.transformer import TransformerConfig
 from cs_scaling.data import Corpus, CorpusFacts, open_corpus, peek_corpus
+from cs_scaling.data.cache import Cache
 from cs_scaling.io.bucket_path import AnyPath
 from cs_scaling.models.kernels import Kernels
 from cs_scaling.runner import RunContext, RunInfo
@@ -20,6 +22,7 @@ from cs_scaling.tasks.language.attention_kernel import KernelChooser
 from cs_scaling.tasks.language.blank_corpus import BlankCorpus
 from cs_scaling.tasks.language.continuing import continued
 from cs_scaling.tasks.language.phases import make_phases, windows_read
+from cs_scaling.tasks.language.pretrained import from_pretrained, weight_files
 from cs_scaling.train.runner import TrainingRunner
 from cs_scaling.train.task import Task, TaskSpec
 
@@ -55,7 +58,11 @@ class LanguageRunner(TrainingRunner[TrainingConfig]):
                 self._facts[data] = self._checked_facts(config)
             spec_of = partial(language_spec, corpus=self._facts[data], attention=kernel)
             spec = spec_of(config)
-            if config.init_from:
+            if config.init_from and config.init_from.pretrained:
+                context = self.run_context
+                cache = Cache(context.cache, context.progress, context.dry_run)
+                spec = from_pretrained(config, spec, self._facts[data].vocab_size, cache)
+            elif config.init_from:
                 parent = find_parent(config.init_from.run, config.init_from.step, self._store)
                 spec = continued(config, spec, parent, spec_of, self._tokenizer_of)
             self._specs[key] = spec
@@ -95,7 +102,8 @@ class LanguageRunner(TrainingRunner[TrainingConfig]):
         return facts
 
     def files_read(self, config: TrainingConfig) -> set[AnyPath]:
-        return self.corpus(config.data).token_files()
+        folder = config.init_from and config.init_from.pretrained
+        return self.corpus(config.data).token_files() | set(weight_files(folder) if folder else ())
 
     def try_devices(self, config: TrainingConfig) -> list[str]:
         return self._attention.try_kernel(config, self.task_spec(config).phases)
@@ -103,7 +111,8 @@ class LanguageRunner(TrainingRunner[TrainingConfig]):
     def task(self, config: TrainingConfig, kernels: Kernels) -> Task:
         from cs_scaling.tasks.language.task import LanguageTask
 
-        kernels = replace(kernels, attention=self._attention.choose(config))
+        experts = "ragged" if self.run_context.hardware.platform == "tpu" else "blocks"
+        kernels = replace(kernels, attention=self._attention.choose(config), experts=experts)
         blank = self.run_context.dry_run and cast(Corpus, BlankCorpus(self._checked_facts(config)))
         return LanguageTask(config, self.task_spec(config), blank or self.corpus(config.data), kernels)
 
@@ -124,16 +133,30 @@ def _may_need_a_mask(model: Model) -> bool:
     return model.attention_sizes is not None and model.attention_sizes[-1] > 104
 
 
+def _model_warnings(model: Model, vocab_size: int) -> Iterator[str]:
+    if (rows := model.table_rows(vocab_size)) > 1.1 * vocab_size + 128:
+        yield (
+            f"model.vocab_size is {rows:,}, and the data uses only {vocab_size:,} tokens. Give the data this model's "
+            "tokenizer, or set model.vocab_size to null."
+        )
+    if isinstance(model, TransformerConfig) and model.experts > model.num_experts_per_tok == model.norm_topk_prob:
+        yield (
+            "With one expert for each token, norm_topk_prob makes its weight 1, so the router learns only balance. "
+            "Set it to false."
+        )
+
+
 def language_spec(config: TrainingConfig, corpus: CorpusFacts, attention: str) -> TaskSpec:
     model, stages, tokens = config.model, config.stages, config.total_tokens
-    infos, copies = model.param_infos(), {}
+    model.check_counts(corpus.vocab_size)
+    infos, copies, rows = model.param_infos(), {}, model.table_rows(corpus.vocab_size)
+    params, total = model.params(rows), model.params_total(rows)
     if stages and stages.untie_step is not None:
         infos = {"embedding": replace(infos["head"], role="embedding"), **infos}
         copies[stages.untie_step + 1] = ("head", "embedding")
-    params = model.params(corpus.vocab_size)
-    total = params + ("embedding" in infos) * corpus.vocab_size * model.hidden_size
+        total += rows * model.hidden_size
     meaning = digest(
-        _cached_digest(model.effective(stages)),
+        _cached_digest(model.effective(stages, corpus.vocab_size)),
         corpus.batch_fingerprint(config.mask_documents) or _cached_digest(config.data),  # a dry run may lack the data
         corpus.vocabulary_fingerprint if config.predicts_prefixes else None,
         stages and stages.meaning_without(["final_long_window"]),  # that one only scores
@@ -142,7 +165,7 @@ def language_spec(config: TrainingConfig, corpus: CorpusFacts, attention: str) -
         config.step_tokens,
     )
     final_window = stages and stages.final_long_window
-    phases = tuple(make_phases(config, corpus.vocab_size, attention != "plain"))
+    phases = tuple(make_phases(config, rows, attention != "plain"))
     read = config.row_tokens * sum(windows_read(phase, config.row_tokens) for phase in phases)
     inputs = {"data": corpus.batch_fingerprint(config.mask_documents), "tokenizer": corpus.vocabulary_fingerprint}
     return TaskSpec(
@@ -151,23 +174,26 @@ def language_spec(config: TrainingConfig, corpus: CorpusFacts, attention: str) -
         score_key=digest(corpus.score_fingerprint(config.mask_documents), config.eval_tokens, final_window),
         phases=phases,
         weights=total,
-        table_weights=corpus.vocab_size * model.hidden_size,
+        table_weights=rows * model.hidden_size,
         infos=infos,
         layers=model.num_hidden_layers,
         tensor_shards=model.tensor_shards,
         pads_rows=stages is not None,
-        packs=not (attention == "cudnn" and config.mask_documents and _may_need_a_mask(model)),
+        packs=model.experts == 1 and not (attention == "cudnn" and config.mask_documents and _may_need_a_mask(model)),
         stages=stages,
         copies=copies,
         columns={
             "params": params,
             "params_non_embedding": model.params_non_embedding,
             "params_total": total,
+            **({"experts": model.experts} if model.experts > 1 else {}),
             "tokens": tokens,
             "unique_tokens": corpus.train_tokens and min(tokens, corpus.train_tokens),
             "epochs": corpus.epochs(read),
             "batch_tokens": round(tokens / config.total_optimizer_steps),
         },
-        warnings=corpus.warnings,
+        warnings=(*corpus.warnings, *_model_warnings(model, corpus.vocab_size)),
+        experts=model.experts,
+        expert_weights=model.expert_params,
         inputs={name: hashed for name, hashed in inputs.items() if hashed},
     )

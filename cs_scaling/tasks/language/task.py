@@ -12,10 +12,12 @@ from jax import Array
 from cs_scaling.config.models import Model
 from cs_scaling.config.training import TrainingConfig
 from cs_scaling.data import Corpus, Rows
+from cs_scaling.models.experts import Routing
 from cs_scaling.models.flat import FlatModule
 from cs_scaling.models.kernels import Kernels
 from cs_scaling.models.options import ForwardOptions
 from cs_scaling.runner import Columns
+from cs_scaling.tasks.language.expert_loads import load_columns
 from cs_scaling.tasks.language.losses import future_targets, prefix_table, weighted_cross_entropy
 from cs_scaling.tasks.language.phases import Shape, loss_pieces, validation_shape, windows_read
 from cs_scaling.train.task import Arrays, HostArrays, Phase, Predict, Task, TaskSpec
@@ -29,10 +31,13 @@ def flat_model(config: Model, vocab_size: int, will_untie: bool = False) -> Flat
             module.embedding = nnx.Param(jnp.zeros(module.head.shape))
         return module
 
-    model = FlatModule(build)
-    if unmatched := (set(model.paths) ^ set(config.param_infos())) - ({"embedding"} if will_untie else set()):
-        raise ValueError(f"the module of {config.kind} and its param_infos must both have {min(unmatched)!r}")
-    return model
+    return FlatModule(build)
+
+
+def forward(module: Any, tokens_BT: Array, options: ForwardOptions) -> tuple[Array, Routing | None]:
+    """A module gives its features alone, unless it has experts."""
+    found = module(tokens_BT, options)
+    return found if isinstance(found, tuple) else (found, None)
 
 
 class LanguageTask(Task):
@@ -43,6 +48,8 @@ class LanguageTask(Task):
         self.untie_step = config.stages.untie_step if config.stages else None
         self.model = flat_model(config.model, self.vocab_size, self.untie_step is not None)
         self.precision = "highest" if config.model.compute_dtype == "float32" else None
+        self.loads_LE: np.ndarray | None = None
+        """At the last scoring: each expert's load, as a multiple of an even share."""
 
     def init(self, key: Array) -> Arrays:
         return self.model.init(key)
@@ -84,23 +91,29 @@ class LanguageTask(Task):
             prefix_BT = jnp.asarray(prefix_table(self.corpus.token_bytes() or []))[next_BT]
             targets = jnp.dstack([targets, prefix_BT])
             weights = jnp.dstack([weights, values["prefix"] * (live_BT & (prefix_BT >= 0))])
-        total, each_BT = self._forward(params, batch, cast(Shape, phase.shape), values.get("tied"), targets, weights)
+        shape, tied = cast(Shape, phase.shape), values.get("tied")
+        total, each_BT, routing = self._forward(params, batch, shape, tied, targets, weights)
+        if routing:
+            total += routing.penalty_B.mean(axis=0) @ batch["lengths"]
         return total / phase.step_tokens, jnp.sum(each_BT * live_BT) / phase.step_tokens
 
     def predict(self, params: Arrays, batch: Arrays) -> Arrays:
         targets = batch["tokens"][:, 1:, None]
         tied = jnp.ones(()) if self.untie_step is not None and not self.config.unties else None
-        return {"loss": self._forward(params, batch, self.validation_shape, tied, targets, jnp.ones(targets.shape))[1]}
+        _, each_BT, routing = self._forward(
+            params, batch, self.validation_shape, tied, targets, jnp.ones(targets.shape)
+        )
+        return {"loss": each_BT} | ({"load": routing.load_BE.swapaxes(0, 1)} if routing else {})
 
     def _forward(
         self, params: Arrays, batch: Arrays, shape: Shape, tied: Array | None, targets: Array, weights: Array
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Array, Routing | None]:
         documents_BT = batch["documents"][:, :-1] if "documents" in batch else None
         options = ForwardOptions(documents_BT, self.kernels, shape.spans, tied)
-        features_BTD = self.model.bind(params)(batch["tokens"][:, :-1], options)
-        pieces = loss_pieces(targets.shape[1], self.vocab_size)
+        features_BTD, routing = forward(self.model.bind(params), batch["tokens"][:, :-1], options)
+        pieces = loss_pieces(targets.shape[1], self.config.model.table_rows(self.vocab_size))
         logits = partial(self.config.model.logits, self.vocab_size)
-        return weighted_cross_entropy(logits, pieces, features_BTD, params["head"], targets, weights)
+        return *weighted_cross_entropy(logits, pieces, features_BTD, params["head"], targets, weights), routing
 
     def score(self, predict: Predict, outputs: Path | None) -> Columns:
         """The cross-entropy and bits per byte on the first `eval_tokens` of each validation set."""
@@ -108,7 +121,10 @@ class LanguageTask(Task):
         sets = self.corpus.validation_rows(config.eval_tokens, self.validation_shape.seq_len, config.mask_documents)
         scores: Columns = {}
         for name, rows in sets.items():
-            nats = predict(_as_batch(rows))["loss"].ravel()[: config.eval_tokens].astype(np.float64)
+            predicted = predict(_as_batch(rows))
+            nats = predicted["loss"].ravel()[: config.eval_tokens].astype(np.float64)
+            if "load" in predicted and not scores:
+                self.loads_LE = config.model.experts * predicted["load"].mean(axis=0)
             found: Columns = {"loss": float(nats.mean())}
             if name in self.corpus.facts.unspelt_sets:
                 found["bits_per_byte"] = None
@@ -118,7 +134,10 @@ class LanguageTask(Task):
                 scores.setdefault(column, value)  # the first set gives the headline
                 if len(sets) > 1:
                     scores[f"{column}.{name}"] = value
-        return scores
+        return scores | ({} if self.loads_LE is None else load_columns(self.loads_LE))
+
+    def details(self, losses: np.ndarray) -> dict[str, Any]:
+        return {} if self.loads_LE is None else {"expert_loads": self.loads_LE.astype(float).round(3).tolist()}
 
     def columns(self) -> Columns:
         return {"attention": self.kernels.attention}

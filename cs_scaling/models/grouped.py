@@ -1,0 +1,62 @@
+"""The product of consecutive groups of rows, each with a matrix of its own."""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cs_scaling.models.linear import linear
+
+SMALLEST_BLOCK, LARGEST_BLOCK = 16, 1024
+
+
+def block_rows(kernel: str, rows: int, groups: int) -> int:
+    """What each group's size must be a multiple of. Larger blocks multiply faster, and waste more on padding."""
+    if kernel == "ragged":
+        return 1
+    return min(max(2 ** round(math.log2(4 * math.sqrt(rows / groups))), SMALLEST_BLOCK), LARGEST_BLOCK)
+
+
+def grouped_product(x_SI: Array, weights_EIO: Array, sizes_E: Array, block: int) -> Array:
+    """Rows past the last group give 0.
+
+    Only a TPU has a kernel for `ragged_dot`; elsewhere XLA would multiply every row by every matrix. So there a loop
+    takes a block at a time, and ends with the last that is in use.
+    """
+    if block == 1:
+        used_S1 = jnp.arange(len(x_SI))[:, None] < sizes_E.sum()
+        return jnp.where(used_S1, jax.lax.ragged_dot(jnp.where(used_S1, x_SI, 0), weights_EIO, sizes_E), 0)
+    ends_E = sizes_E.cumsum() // block
+    groups = jnp.sum(jnp.arange(len(x_SI) // block)[:, None] >= ends_E, axis=1)
+    return _in_blocks(x_SI.reshape(len(groups), block, -1), weights_EIO, groups, ends_E[-1]).reshape(len(x_SI), -1)
+
+
+@jax.custom_vjp
+def _in_blocks(blocks: Array, weights_EIO: Array, groups: Array, used: Array) -> Array:
+    def multiply(i: Array, products: Array) -> Array:
+        return _with(products, i, _at(blocks, i) @ _at(weights_EIO, _at(groups, i)))
+
+    return jax.lax.fori_loop(0, used, multiply, jnp.zeros((*blocks.shape[:2], weights_EIO.shape[2]), blocks.dtype))
+
+
+def _backward(kept: tuple[Array, ...], d_products: Array) -> tuple[Array | None, ...]:
+    blocks, weights_EIO, groups, used = kept
+
+    def transpose(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        group = _at(groups, i)
+        d_block, d_weights = jax.vjp(linear, _at(blocks, i), _at(weights_EIO, group))[1](_at(d_products, i))
+        return _with(sums[0], i, d_block), _with(sums[1], group, _at(sums[1], group) + d_weights)
+
+    zeros = jnp.zeros_like(blocks), jnp.zeros(weights_EIO.shape, jnp.float32)
+    d_blocks, d_weights_EIO = jax.lax.fori_loop(0, used, transpose, zeros)
+    return d_blocks, d_weights_EIO.astype(weights_EIO.dtype), None, None
+
+
+_in_blocks.defvjp(lambda *arguments: (_in_blocks(*arguments), arguments), _backward)
+_at = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+
+
+def _with(stack: Array, index: Array, item: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, item, index, 0, allow_negative_indices=False)
