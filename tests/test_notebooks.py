@@ -14,6 +14,7 @@ EXPECTED = {
     "2_table_from_elsewhere": (3, ["status is crashed", "25 runs, 1 left out", "and expect a loss of"]),
     "3_your_own_loop": (3, ["Equal after a round trip: True", "less than 1", "power:"]),
     "4_comparing_optimizers": (2, ["Compute multipliers by optimizer.kind, against adamw", "bracketed"]),
+    "5_your_own_model": (1, ["FLOPs to train on a token", "Compute multipliers by model.kind, against transformer"]),
 }
 
 

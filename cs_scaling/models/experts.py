@@ -92,8 +92,10 @@ def _mix(
     product = partial(grouped_product, sizes_E=sizes_E, block=block)
     x_SD = _to_slots(x_ND, tokens_S, slots_NA)
     weights_S1 = _to_slots(weights_BTA.reshape(-1, 1), owners_S, slots_NA.reshape(-1, 1)).astype(x_SD.dtype)
-    hidden_SF = jax.nn.silu(costly(product(x_SD, gate_EDF))) * costly(product(x_SD, up_EDF))
-    return _from_slots(product(hidden_SF * weights_S1, down_EFD), tokens_S, slots_NA).reshape(x_BTD.shape)
+    gate_SF, up_SF = jnp.split(costly(product(x_SD, jnp.concatenate([gate_EDF, up_EDF], axis=2))), 2, axis=1)
+    return _from_slots(product(jax.nn.silu(gate_SF) * up_SF * weights_S1, down_EFD), tokens_S, slots_NA).reshape(
+        x_BTD.shape
+    )
 
 
 def _queue(chosen_NA: Array, experts: int, block: int) -> tuple[Array, Array, Array]:

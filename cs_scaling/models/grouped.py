@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cs_scaling.models.linear import linear
+from cs_scaling.models.linear import laid_out, linear
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 16, 1024
+CHEAP_COPIES = 2
+"""How many times the size of a block's inputs and outputs a matrix may be, for its copy to cost less than a loop."""
 
 
 def block_rows(kernel: str, rows: int, groups: int) -> int:
@@ -20,17 +22,37 @@ def block_rows(kernel: str, rows: int, groups: int) -> int:
 
 
 def grouped_product(x_SI: Array, weights_EIO: Array, sizes_E: Array, block: int) -> Array:
-    """Rows past the last group give 0.
+    """Rows past the last group must be 0.
 
     Only a TPU has a kernel for `ragged_dot`; elsewhere XLA would multiply every row by every matrix. So there a loop
-    takes a block at a time, and ends with the last that is in use.
+    takes a block at a time, and ends with the last that is in use. Small matrices are instead copied for each block,
+    and multiplied at once, unless most blocks are empty because the experts lie on several devices.
     """
     if block == 1:
         used_S1 = jnp.arange(len(x_SI))[:, None] < sizes_E.sum()
         return jnp.where(used_S1, jax.lax.ragged_dot(jnp.where(used_S1, x_SI, 0), weights_EIO, sizes_E), 0)
     ends_E = sizes_E.cumsum() // block
     groups = jnp.sum(jnp.arange(len(x_SI) // block)[:, None] >= ends_E, axis=1)
-    return _in_blocks(x_SI.reshape(len(groups), block, -1), weights_EIO, groups, ends_E[-1]).reshape(len(x_SI), -1)
+    blocks, (_, inputs, outputs) = x_SI.reshape(len(groups), block, -1), weights_EIO.shape
+    is_full = jax.sharding.get_abstract_mesh().shape.get("expert", 1) == 1
+    if is_full and inputs * outputs <= CHEAP_COPIES * block * (inputs + outputs):
+        return _at_once(blocks, weights_EIO, groups).reshape(len(x_SI), -1)
+    return _in_blocks(blocks, weights_EIO, groups, ends_E[-1]).reshape(len(x_SI), -1)
+
+
+@jax.custom_vjp
+def _at_once(blocks: Array, weights_EIO: Array, groups: Array) -> Array:
+    return blocks @ weights_EIO.at[groups].get(mode="clip")
+
+
+def _backward_at_once(kept: tuple[Array, ...], d_products: Array) -> tuple[Array | None, ...]:
+    blocks, weights_EIO, groups = kept
+    each = jax.lax.collapse(laid_out(blocks.mT) @ d_products, 1)
+    d_weights_EIO = (jnp.arange(len(weights_EIO))[:, None] == groups).astype(each.dtype) @ each
+    return d_products @ weights_EIO.at[groups].get(mode="clip").mT, d_weights_EIO.reshape(weights_EIO.shape), None
+
+
+_at_once.defvjp(lambda *arguments: (_at_once(*arguments), arguments), _backward_at_once)
 
 
 @jax.custom_vjp

@@ -14,7 +14,7 @@ def linear(x: Array, weights: Array, dtype: DTypeLike | None = None) -> Array:
     return _product(rows_NI, weights.astype(x.dtype), dtype).reshape(*x.shape[:-1], -1)
 
 
-def _laid_out(matrix: Array) -> Array:
+def laid_out(matrix: Array) -> Array:
     """On a CPU, keep XLA from folding a transpose into a product: its fastest kernels cannot read such a left side."""
     return jax.lax.platform_dependent(matrix, cpu=jax.lax.optimization_barrier, default=lambda same: same)
 
@@ -33,9 +33,9 @@ def _backward(dtype: DTypeLike | None, kept: tuple[Array, Array], d_NO: Array) -
     x_NI, weights_IO = kept
     d_NO = d_NO.astype(x_NI.dtype)
     if x_NI.shape[1] <= d_NO.shape[1]:
-        d_weights_IO = _laid_out(_laid_out(x_NI.T) @ d_NO)
+        d_weights_IO = laid_out(laid_out(x_NI.T) @ d_NO)
     else:
-        d_weights_IO = _laid_out(_laid_out(d_NO.T) @ x_NI).T
+        d_weights_IO = laid_out(laid_out(d_NO.T) @ x_NI).T
     return d_NO @ weights_IO.T, d_weights_IO
 
 

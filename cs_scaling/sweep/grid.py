@@ -22,7 +22,7 @@ from cs_scaling.io.yaml_file import Document, parse_yaml
 from cs_scaling.store.store import RESERVED_NAMES
 
 MAX_BYTES = 1_000_000
-PATH_FIELDS = ("path", "validation", "tokenizer")
+PATH_FIELDS = ("path", "validation", "tokenizer", "model.config", "init_from")
 FROM_SET: KeyPath = ("--set",)
 """The origin of a value that every run takes from `--set`."""
 _SET_LINE = 0
@@ -55,7 +55,7 @@ class GridFile(BaseModel):
     task: Text = "language_model"
     """`language_model`, `climate`, `rollout`, or a runner of your own as `module:Class`."""
     plugins: list[Text] = []
-    """Modules or `.py` files to import, which register your own optimizers and schedules."""
+    """Modules or `.py` files to import, which register your own models, optimizers and schedules."""
     base: dict[str, Any] = {}
     """One run."""
     grid: Axes = {}

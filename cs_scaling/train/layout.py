@@ -75,7 +75,8 @@ def choose_layout(
 
     room = HEADROOM * hardware.memory_bytes / pack - state
     if hardware.platform == "cpu":  # small enough for the cache, yet large enough to repay gradient accumulation
-        room = min(room, max(CPU_CACHE_BYTES, 24 * spec.weights))
+        padded_queues = min(spec.experts, 8)  # which waste less, the more rows there are
+        room = min(room, max(CPU_CACHE_BYTES * padded_queues, 24 * spec.weights))
     batch_layouts, peak = [], 0.0
     for phase in spec.phases:
         fits = max(1, int(room / memory.row(phase, mesh, remat)))

@@ -33,8 +33,12 @@ def every_expert(experts, x, xp=np):
     return mixed, 0.3 * balance + 0.2 * (xp.log(xp.exp(logits).sum(-1)) ** 2).mean(1)
 
 
-@pytest.mark.parametrize(("kernel", "active", "normalized"), [("blocks", 2, True), ("ragged", 3, False)])
-def test_the_layer_and_its_gradients_are_those_of_running_every_expert(kernel, active, normalized):
+@pytest.mark.parametrize(
+    ("kernel", "active", "normalized"), [("blocks", 2, True), ("blocks in a loop", 2, True), ("ragged", 3, False)]
+)
+def test_the_layer_and_its_gradients_are_those_of_running_every_expert(monkeypatch, kernel, active, normalized):
+    if kernel == "blocks in a loop":
+        monkeypatch.setattr("cs_scaling.models.grouped.CHEAP_COPIES", 0)
     experts, x = layer(active, normalized), np.random.default_rng(1).normal(size=(3, 40, D)).astype(np.float32)
 
     def ours(experts, x):
