@@ -31,9 +31,9 @@ def main(model, books, python):
         "data": {"kind": "text", "path": others, "validation": held_out},
         "optimizer": {
             "eps_root": 0,
-            "lr_scheduler": {"kind": "warmup_stable_decay", "peak_value": 1e-4, "warmup_steps": 2},
+            "lr_scheduler": {"kind": "warmup_stable_decay", "peak_value": 2e-5, "warmup_steps": 2},
         },
-        **{"seq_len": 256, "batch_size": 2, "steps": 10, "eval_tokens": 4096},
+        **{"seq_len": 256, "batch_size": 4, "steps": 10, "eval_tokens": 4096},
     }
     with tempfile.TemporaryDirectory() as scratch:
         after = run_sweep({"name": "on", "base": base}, scratch)["loss"].item()

@@ -11,8 +11,8 @@ from cs_scaling import __version__
 from cs_scaling.errors import InputError
 
 VERBS = (
-    "plan", "sweep", "status", "fit", "forecast", "audit", "compare", "suggest", "prepare", "export", "report",
-    "runs", "doctor", "schema", "examples",
+    "plan", "sweep", "status", "fit", "forecast", "audit", "compare", "suggest", "mix", "evaluate", "prepare",
+    "export", "report", "runs", "doctor", "schema", "examples",
 )  # fmt: skip
 
 

@@ -30,6 +30,8 @@ def forecast(
     max_params_total: Annotated[
         str | None, typer.Option(metavar="COUNT", help="The same, with every expert counted.")
     ] = None,
+    score: Annotated[str | None, typer.Option(metavar="COLUMN", help="An accuracy to forecast too.")] = None,
+    via: Annotated[str | None, typer.Option(metavar="COLUMN", help="That task's own loss, such as its bpb.")] = None,
     law: Annotated[str | None, typer.Option(metavar="NAME", help="Use this law alone.")] = None,
     write_grid: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the best run for --budget as a grid file.")
@@ -73,7 +75,7 @@ def forecast(
             groups = {label: rows for label, rows in groups.items() if label in targets}
 
     def analyse(rows: "pd.DataFrame", label: str) -> tables.Result:
-        found = laws.forecast(rows, targets.get(label), budgets, law=law, **limits)
+        found = laws.forecast(rows, targets.get(label), budgets, law=law, score=score, via=via, **limits)
         if found.no_best_size and found.predictions.empty:
             raise laws.NoBestSizeError.of(rows, found.no_best_size)
         if write_grid is None:
@@ -91,6 +93,8 @@ def forecast(
 def _show(result: tables.Result) -> None:
     print(f"From {result['n_runs']} runs: {result['method']}\n")
     _show_runs(result["predictions"])
+    if score := result.get("score"):
+        _show_scores(score, result["predictions"])
     if result.get("by_experts"):
         print("\nThe best run with each number of experts.")
         _show_runs(result["by_experts"])
@@ -135,3 +139,15 @@ def _show_runs(runs: list[dict[str, float]]) -> None:
     }
     shown = {title: show for title, (name, show) in columns.items() if any(run.get(name, 0) > 0 for run in runs)}
     print_table(tuple(shown), [[show(run) for show in shown.values()] for run in runs])
+
+
+def _show_scores(score: tables.Result, runs: list[dict[str, float]]) -> None:
+    def ranged(run: dict[str, float], name: str) -> str:
+        values = (run[name + end] for end in ("", "_low", "_high"))
+        return "still at chance" if math.isnan(run[name]) else "{:.4g} ({:.4g} to {:.4g})".format(*values)
+
+    ways = " and ".join(f"{way['via']} ({way['weight']:.0%})" for way in score["ways"])
+    print(f"\nThe score through {ways}, with 90% ranges.")
+    names = {"score": score["column"]} | ({"via": score["via"]} if score["via"] else {})
+    rows = [(format_count(run["params"]), *(ranged(run, name) for name in names)) for run in runs]
+    print_table(("params", *names.values()), rows)

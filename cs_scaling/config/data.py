@@ -11,7 +11,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from cs_scaling.config.base import Config, Count, Location, NonNegative, Text, Whole
+from cs_scaling.config.base import Config, Count, Location, NonNegative, Text, Whole, later
 from cs_scaling.config.kinds import Kinds
 from cs_scaling.io.files import is_url, typed_path
 
@@ -27,6 +27,8 @@ class TrainedBPE(Config):
     kind: Literal["bpe"] = "bpe"
     vocab_size: Annotated[Count, Field(ge=257, le=2**20)] = 4096
     """Counts the 256 bytes and the end-of-text token."""
+    equal_shares: bool = later(False)
+    """Whether it learns from a mixture's sources alike, and not by weight, so that all their mixtures have one BPE."""
 
 
 def _read_tokenizer(value: object, info: ValidationInfo) -> object:
@@ -179,6 +181,16 @@ class WeightedSource(Config):
         return own | {"data": {key: item for key, item in value.items() if key not in own}}
 
 
+def _as_pairs(value: object) -> object:
+    return list(value.items()) if isinstance(value, Mapping) else value or ()
+
+
+ValidationWeights = Annotated[
+    tuple[tuple[Text, NonNegative], ...],
+    BeforeValidator(_as_pairs, json_schema_input_type=dict[str, float] | list[tuple[str, float]]),
+]
+
+
 @data_kinds.register
 class Mixture(DataSource):
     """Several sources with one vocabulary, drawn from in fixed proportions. `unique_tokens` is shared out by weight."""
@@ -187,11 +199,18 @@ class Mixture(DataSource):
     sources: tuple[WeightedSource, ...]
     tokenizer: TokenizerConfig | None = None
     """For every source that names none, or bytes. A BPE is trained on all of them, by weight."""
+    validation_weights: ValidationWeights = later(())
+    """By the names of validation sets. The headline loss is then their weighted mean, whatever is trained on."""
 
     @property
     def names(self) -> list[str]:
         """Each source's name."""
         return [source.name or f"source_{number}" for number, source in enumerate(self.sources, start=1)]
+
+    def with_weights(self, weights: Mapping[str, float]) -> Self:
+        """By the sources' names."""
+        named = zip(self.names, self.sources, strict=True)
+        return self.replace(sources=[source.replace(weight=weights[name]) for name, source in named])
 
     @model_validator(mode="after")
     def _sources_can_be_mixed(self) -> Self:
@@ -200,6 +219,8 @@ class Mixture(DataSource):
         _require_distinct([*self.names, "mixture"])
         if any(isinstance(source.data, Mixture) for source in self.sources):
             raise ValueError("a mixture cannot hold a mixture; list all the sources in one, with their overall weights")
+        if self.validation_weights and not any(weight for _, weight in self.validation_weights):
+            raise ValueError("every one of the validation_weights is 0; raise at least one")
         weights = [source.weight for source in self.sources if source.weight]
         if not weights:
             raise ValueError("every weight is 0, which leaves nothing to train on; raise at least one")

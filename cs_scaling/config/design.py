@@ -111,6 +111,31 @@ class IsoFlopDesign(Design):
         return len(self.budgets) * self.sizes * self.seeds
 
 
+@design_kinds.register
+class MixtureDesign(Design):
+    """The base run on many mixtures of its sources: its own, the uniform one, and others drawn around its own."""
+
+    kind: Literal["mixtures"] = "mixtures"
+    mixtures: Annotated[Count, Field(le=10_000)] = 24
+    """How many in all. A larger number keeps the earlier ones."""
+    ladder: LadderDesign | None = None
+    """Runs on the base's own mixture, which forecast the big run. The others take its smallest size's longest run."""
+
+    @model_validator(mode="after")
+    def _has_one_number_of_seeds(self) -> Self:
+        if self.ladder and self.ladder.seeds != 1:
+            raise ValueError("give seeds beside mixtures; the ladder has as many")
+        return self
+
+    @property
+    def max_flops(self) -> int | None:
+        return self.ladder.max_flops if self.ladder else None
+
+    @property
+    def n_runs(self) -> int:
+        return (self.mixtures + (self.ladder.n_runs - 1 if self.ladder else 0)) * self.seeds
+
+
 class PowerFactor(Config):
     """The factor (x / at)^power."""
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from cs_scaling.config.base import UNLESS_SET, Config, Count, Fraction, Text, Unhashed, Whole, anchor
+from cs_scaling.config.benchmarks import Benchmarks
 from cs_scaling.config.data import DataConfig, PythonSource
 from cs_scaling.config.families import has_their_keys
 from cs_scaling.config.models import ModelConfig
@@ -127,6 +128,8 @@ class TrainingConfig(TrainerConfig):
     """Whether attention stops at the boundaries between documents."""
     eval_tokens: Count = 65_536
     """How many tokens of each validation set are scored."""
+    benchmarks: Annotated[Benchmarks, Unhashed(), UNLESS_SET] = ()
+    """By name, JSON Lines files to be scored on, or mappings with `path` and `shots`. They are no part of the id."""
     init_from: Annotated[InitFrom | None, BeforeValidator(_run_alone), Unhashed(), UNLESS_SET] = None
     """The run that this one continues. Which run that is enters the id, and where it lies does not."""
 

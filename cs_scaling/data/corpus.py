@@ -37,6 +37,10 @@ class CorpusFacts:
     validation_indexes: tuple[str, ...] = ()
     unspelt_sets: tuple[str, ...] = ()
     """The validation sets that have no bits per byte, since unknown tokens stand for some of their text."""
+    blend: tuple[tuple[str, float], ...] = ()
+    """If the headline is a weighted mean of the validation sets: their names, and weights that add up to 1."""
+    source_tokens: tuple[int, ...] = ()
+    """How many tokens each source has to train on."""
 
     def batch_fingerprint(self, documents: bool) -> str | None:
         """What a run's id takes of the data. The separator counts only where rows come with their documents."""
@@ -101,6 +105,14 @@ class Corpus:
             cure = "Use a shorter seq_len, more data, or a larger set under `validation`."
             for part in parts:
                 _require_rows(part, seq_len, documents, f"the validation set {name!r}", cure)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._vocabulary
+
+    @property
+    def train_streams(self) -> list[Stream]:
+        return [part.stream for part in self._train]
 
     def token_files(self) -> set[AnyPath]:
         """Where the rows are read from."""

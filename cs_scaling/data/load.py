@@ -27,7 +27,7 @@ from cs_scaling.data.sources import (
 from cs_scaling.data.split import cap, hold_out
 from cs_scaling.data.stream import FileArray, Reader, Stream
 from cs_scaling.data.vocabulary import KNOWN_SIZES, Vocabulary, hub_name
-from cs_scaling.errors import InputError
+from cs_scaling.errors import InputError, did_you_mean
 from cs_scaling.io.files import typed_path
 
 _OVERLAP_WORTH_A_WARNING = 0.05
@@ -115,6 +115,7 @@ class _Opening:
         self.warnings = shortfall(self.vocabulary) if isinstance(self.sources[0].config.tokenizer, TrainedBPE) else []
         self.held_out: dict[str, Part] = {}
         streams = [(source, self._split(source)) for source in self.sources]
+        self.source_tokens = tuple(min(len(stream), of.config.unique_tokens or len(stream)) for of, stream in streams)
         self.train = [self._training_part(source, stream) for source, stream in streams if source.weight]
 
     def _split(self, source: Source) -> Stream:
@@ -158,7 +159,8 @@ class _Opening:
             return {name: [part] for name, part in self._sets_of(self.sources[0]).items()}
         own = [self._sets_of(source) for source in self.sources]
         sets: dict[str, Sequence[Part]] = {}
-        for each in self.config.validation or [ValidationSet(name="mixture")]:
+        by_weight = [] if self.config.validation_weights else [ValidationSet(name="mixture")]
+        for each in self.config.validation or by_weight:
             if each.path is None:
                 firsts = (next(iter(parts.values())) for parts, of in zip(own, self.sources, strict=True) if of.weight)
                 sets[each.name] = [replace(part, weight=of.weight) for part, of in zip(firsts, self.train, strict=True)]
@@ -170,6 +172,9 @@ class _Opening:
                 if full_name in sets:
                     raise InputError(f"Two validation sets of the mixture are named {full_name!r}; rename one.")
                 sets[full_name] = [part]
+        for name, _ in self.config.validation_weights:
+            if name not in sets:
+                raise InputError(f"validation_weights: there is no validation set {name!r}. {did_you_mean(name, sets)}")
         return sets
 
     def _sets_of(self, source: Source) -> dict[str, Part]:
@@ -223,11 +228,13 @@ class _Opening:
         ]
         # Only sets whose bits per byte depend on it take the version, so that other runs are not scored again.
         counting = [(BYTE_COUNTS_VERSION, list(unspelt))] if unspelt or recounted else []
+        weights = sorted(getattr(self.config, "validation_weights", ()))
+        blend = tuple((name, weight / sum(each for _, each in weights)) for name, weight in weights if weight)
         spellings = self.cache.remember("spellings", self.vocabulary.fingerprint, self.vocabulary.hash_spellings)
         return CorpusFacts(
             vocab_size=self.vocabulary.size,
             train_fingerprint=digest(ORDER_VERSION, self.vocabulary.size, _identity(self.train)),
-            validation_fingerprint=digest(ORDER_VERSION, spellings, sets, *counting) if sets else None,
+            validation_fingerprint=digest(ORDER_VERSION, spellings, sets, *counting, *blend) if sets else None,
             vocabulary_fingerprint=spellings,
             train_tokens=sum(len(part.stream) for part in self.train),
             warnings=tuple(dict.fromkeys(self.warnings + leaks + blanks)),
@@ -237,6 +244,8 @@ class _Opening:
             train_indexes=_index_hashes(self.train),
             validation_indexes=_index_hashes(part for parts in validation.values() for part in parts),
             unspelt_sets=tuple(unspelt),
+            blend=blend,
+            source_tokens=self.source_tokens,
         )
 
     @cached_property

@@ -71,6 +71,13 @@ def interleave(indices: np.ndarray, shares: Sequence[int]) -> Iterator[tuple[np.
         entries, indices = entries[~taken], (indices - before)[~taken]
 
 
+def rows_dealt(rows: int, shares: Sequence[int]) -> Iterator[int]:
+    """How many of the first so many rows each source serves."""
+    for share in shares:
+        yield (taken := (rows * share + 2 ** (_SHARE_BITS - 1)) >> _SHARE_BITS)
+        rows -= taken
+
+
 def _rows_taken(rows: np.ndarray, share: int) -> np.ndarray:
     high, low = rows >> _SHARE_BITS, rows & (2**_SHARE_BITS - 1)  # in two halves, so that no product overflows
     return high * share + ((low * share + 2 ** (_SHARE_BITS - 1)) >> _SHARE_BITS)

@@ -36,7 +36,7 @@ def measure_overlap(
         return [0.0] * len(validation)
     samples = [np.concatenate(each.sample()) for each in validation]
     sample = np.concatenate(samples)
-    long, short = _Passages(sample, length), _Passages(sample, min(length // 4, 16))
+    long, short = Passages(sample, length), Passages(sample, min(length // 4, 16))
     found, near = np.zeros(len(long.hashes), bool), np.zeros(len(sample) + 1, np.int64)
     done, total, step = 0, sum(map(len, train)), length * _PASSAGES_PER_READ
     for stream in train:
@@ -58,7 +58,7 @@ def measure_overlap(
     return [exact + (edited if edited >= _LEAST_EDITED else 0) for exact, edited in fractions]
 
 
-class _Passages:
+class Passages:
     """A sample's passages of one length, from every place. Those that are mostly a run, like padding, are left out."""
 
     def __init__(self, sample: np.ndarray, length: int) -> None:

@@ -67,6 +67,7 @@ def shared_vocabulary(sources: Sequence[Source], cache: Cache) -> Vocabulary:
         bpe = sources[0].config.tokenizer
         if not isinstance(bpe, TrainedBPE) or any(source.config.tokenizer != bpe for source in sources):
             raise _disagreement(sources[0], next(each for each in sources if each.config.tokenizer != bpe))
+        sources = [replace(source, weight=1 / len(sources)) for source in sources] if bpe.equal_shares else sources
         return _bpe_of(sources, bpe.vocab_size, cache)
     own = [(_own_vocabulary(source, cache), source) for source in sources]
     best, first = max(own, key=lambda pair: (pair[0].definition is not None, pair[0].end_of_text is not None))

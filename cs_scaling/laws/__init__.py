@@ -4,7 +4,8 @@ from cs_scaling.laws.allocation import Allocation
 from cs_scaling.laws.auditing import Audit, Finding, audit
 from cs_scaling.laws.comparing import Comparison, compare
 from cs_scaling.laws.fitting import Law, fit
-from cs_scaling.laws.forecasting import Forecast, forecast
+from cs_scaling.laws.forecast_result import Forecast
+from cs_scaling.laws.forecasting import forecast
 from cs_scaling.laws.screening import Exclusion, TooFewRunsError
 from cs_scaling.laws.storage import load_law
 from cs_scaling.laws.tables.runs import load_runs

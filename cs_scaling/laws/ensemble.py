@@ -9,7 +9,7 @@ import pandas as pd
 from cs_scaling.laws.allocation import CostModel, LossAt
 from cs_scaling.laws.forms.base import Formula
 from cs_scaling.laws.forms.surfaces import Chinchilla, Coupled, Kaplan
-from cs_scaling.laws.grouping import experts_of
+from cs_scaling.laws.grouping import collinear, experts_of
 from cs_scaling.laws.members import Z_90, Member, MemberFit, run_weights, scatter_of, variance
 from cs_scaling.laws.prior import Prior
 from cs_scaling.laws.repeats import as_fresh, available_tokens, effective_tokens
@@ -79,9 +79,18 @@ class Ensemble:
     size_drift: float
     unique_tokens: np.ndarray | float
 
+    @property
+    def splits_budgets(self) -> bool:
+        """Whether it tells the effect of size from that of length."""
+        return {"params", "tokens"} <= set(self.fits[0].member.form.inputs) and not collinear(self.runs)
+
     def with_experts(self, experts: np.ndarray | float) -> "Ensemble":
         """For runs to predict that have so many."""
         return replace(self, fits=tuple(replace(fit, experts=experts) for fit in self.fits))
+
+    def given(self, unique_tokens: np.ndarray | float, experts: np.ndarray | float) -> "Ensemble":
+        """For runs to predict that also have this much data."""
+        return replace(self, unique_tokens=unique_tokens).with_experts(experts)
 
     def weighty(self) -> Iterator[tuple[float, MemberFit]]:
         return ((weight, fit) for weight, fit in zip(self.weights, self.fits, strict=True) if weight > _SLIGHT)

@@ -85,7 +85,7 @@ def format_runs(runs: pd.DataFrame, recipes: Mapping[str, pd.Index], notes: Mapp
     if note.notna().any():
         columns.insert(1 + sum(name in _FIRST or name.startswith("config.") for name in names), ("note", note))
     if len(recipes) > 1:
-        recipe = pd.concat([pd.Series(name, rows) for name, rows in recipes.items()])[runs.index]
+        recipe = pd.concat([pd.Series(name, rows) for name, rows in recipes.items()]).reindex(runs.index)
         columns = [(name, column) for name, column in columns if column.tolist() != recipe.tolist()]
         columns.insert(1 + ("status" in names), ("recipe", recipe))
     columns += [("run_id", runs["run_id"])] if "run_id" in runs else []

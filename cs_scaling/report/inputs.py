@@ -103,6 +103,23 @@ class ForecastTables:
 
 
 @dataclass(frozen=True, eq=False)
+class ScoreTables:
+    name: str
+    predicted: pd.Series
+    plot: Callable[[], Figure]
+
+
+@dataclass(frozen=True, eq=False)
+class MixtureTables:
+    """As in `BestMixture`."""
+
+    sentences: Sequence[str]
+    compared: pd.DataFrame
+    backtest: pd.DataFrame
+    plot: Callable[[], Figure]
+
+
+@dataclass(frozen=True, eq=False)
 class IsoFlopCurves:
     points: pd.DataFrame
     """`flops`, which is the budget, `params`, `tokens` and `loss`."""
@@ -153,6 +170,8 @@ class Analysis:
     """With `baseline` and `multipliers`: as in `Comparison`, where recipes could be compared."""
     experts: ForecastTables | None = None
     """One forecast through runs that differ in their experts. Predictions and frontier have rows for each number."""
+    scores: list[ScoreTables] = field(default_factory=list)
+    mixture: MixtureTables | None = None
     best_setting: pd.DataFrame = field(default_factory=pd.DataFrame)
     """The runs that test a recorded forecast: all seeds of the best size, length and tuning."""
     warnings: list[str] = field(default_factory=list)

@@ -18,6 +18,7 @@ from cs_scaling.plots.budgets import (
 from cs_scaling.plots.laws import plot_backtest, plot_frontier, plot_residuals, without_wild_ranges
 from cs_scaling.plots.runs import plot_loss_curves, plot_sensitivity
 from cs_scaling.plots.section import Section
+from cs_scaling.report.beyond_loss import benchmarks, mixtures
 from cs_scaling.report.experts import experts
 from cs_scaling.report.formatting import format_loss, format_range
 from cs_scaling.report.inputs import Analysis, LawFit, StudyData
@@ -194,8 +195,8 @@ def backtest(data: StudyData, analysis: Analysis) -> Section | None:
 
 
 SECTIONS = (
-    on_track, expectation, experts, recipes, loss_curves, validation_curves, stability, isoflops, frontier, allocation,
-    law, sensitivity, backtest,
+    on_track, expectation, mixtures, experts, recipes, loss_curves, validation_curves, stability, isoflops, frontier,
+    allocation, benchmarks, law, sensitivity, backtest,
 )  # fmt: skip
 
 

@@ -15,8 +15,10 @@ def answer(data: StudyData, analysis: Analysis, task_paragraphs: Sequence[str]) 
     """What the laws say, what the task's own first section says, and how far the sweep has come."""
     sentences = [sentence for paragraph in task_paragraphs for sentence in re.split(r"(?<=\.) (?=[A-Z])", paragraph)]
     said = [*(_scaling_answer(analysis) if analysis.recipes else ()), *sentences]
+    if analysis.mixture:
+        said = [*analysis.mixture.sentences, *said]
     if data.decision:  # which is for a real shape, and so takes the place of the laws' own advice
-        advice = (f"For {format_flops(analysis.budget)} FLOPs,", "The best size ")
+        advice = (f"For {format_flops(analysis.budget)} FLOPs,", "The best size ", "The best mixture ")
         rest = [sentence for sentence in said if not sentence.startswith(advice)]
         said = [*data.decision.sentences, f"To train it: {data.decision.command}", *rest]
     if data.recorded_forecast and analysis.recipes:  # such a sweep is one big run, and is rarely meant to give a law

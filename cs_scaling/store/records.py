@@ -90,3 +90,5 @@ class Plan:
     """Whether tuning may still add runs."""
     forecast: RecordedForecast | None = None
     """What its runs are watched against."""
+    trains: bool = True
+    """False for a plan that only scores kept weights, and is no sweep's own."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from cs_scaling.config.key_paths import flatten
-from cs_scaling.runner import Result, Series, Spike
+from cs_scaling.runner import Columns, Result, Series, Spike
 from cs_scaling.store.leases import ProgressLog
 from cs_scaling.store.records import PlannedRun
 from cs_scaling.store.store import Store
@@ -49,14 +49,18 @@ class RunStatus:
         }
 
 
-def runs_table(runs: Iterable[RunStatus]) -> "pd.DataFrame":
+def runs_table(runs: Iterable[RunStatus], evaluations: Mapping[str, Columns] | None = None) -> "pd.DataFrame":
     """One row for each run, whatever its status. A task that has no parameters gets none of the laws' columns."""
     import pandas as pd
 
-    table = pd.DataFrame([run.row() for run in runs])
+    table = pd.DataFrame([_with(run.row(), (evaluations or {}).get(run.run.info.run_id, {})) for run in runs])
     first = [name for name in FIRST_COLUMNS if name in table or "params" in table]
     rest = sorted((name for name in table if name not in first), key=lambda name: name.startswith("config."))
     return table.reindex(columns=[*first, *rest])
+
+
+def _with(row: dict[str, object], added: Columns) -> dict[str, object]:
+    return row | {name: value for name, value in added.items() if name not in row}
 
 
 @dataclass(frozen=True)

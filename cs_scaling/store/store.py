@@ -10,7 +10,7 @@ trunks/<trunk id>/forks/<step>/   checkpoints that runs branch from; a trunk has
 plugin-versions/<plug-in>/        hashes of the code that made what each run and trunk holds
 data/  compiled/                  prepared data, and JAX's compilation cache
 slurm-jobs/<job name>/            the workers' spec in orders.json, and Slurm's scripts and logs
-<sweep's name>/                   plan.json, results.csv, report.html, report.json, big.yaml, and folders of logs
+<sweep's name>/                   plan.json, results.csv, report.html, report.json, evaluations.json, big.yaml, and logs
 
 Stored keys keep their first names: `cells` are a plan's runs, `facts` a run's info, and `call` a launch's id.
 """

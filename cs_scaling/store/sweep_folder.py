@@ -11,11 +11,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from cs_scaling.errors import InputError
 from cs_scaling.io.bucket_path import BucketPath
+from cs_scaling.runner import Columns
 from cs_scaling.store.backend import Backend
 from cs_scaling.store.records import DamagedRecordError, Plan, read_record, write_record
 
-PLAN, RESULTS = "plan.json", "results.csv"
-SWEEP_FILES = {PLAN, RESULTS, "report.html", "report.json", "logs", "tensorboard", "wandb"}
+PLAN, RESULTS, EVALUATIONS = "plan.json", "results.csv", "evaluations.json"
+SWEEP_FILES = {PLAN, RESULTS, EVALUATIONS, "report.html", "report.json", "logs", "tensorboard", "wandb"}
 
 
 class StoredSweep:
@@ -74,12 +75,23 @@ class StoredSweep:
 
     def copy_files_to(self, other: "StoredSweep") -> None:
         """Its table and report, and the big run's grid file."""
-        for name in (RESULTS, self.report.name, "report.json", self.big_run.name):
+        for name in (RESULTS, EVALUATIONS, self.report.name, "report.json", self.big_run.name):
             with suppress(FileNotFoundError):
                 other._backend.put(f"{other.name}/{name}", self._backend.get(f"{self.name}/{name}"))
 
     def save_results(self, csv: str) -> None:
         self._backend.put(f"{self.name}/{RESULTS}", csv.encode())
+
+    def evaluations(self) -> dict[str, Columns]:
+        """The columns that `evaluate` has added, by run id. The runs keep the scores, so none is lost with this."""
+        with suppress(OSError, DamagedRecordError, KeyError):
+            return dict(read_record(self._backend, f"{self.name}/{EVALUATIONS}")["runs"])
+        return {}
+
+    def add_evaluations(self, new: dict[str, Columns]) -> None:
+        old = self.evaluations()
+        runs = {run_id: old.get(run_id, {}) | new.get(run_id, {}) for run_id in old | new}
+        write_record(self._backend, f"{self.name}/{EVALUATIONS}", {"runs": runs})
 
     def report_record(self) -> dict[str, Any]:
         """What the report was made from; empty if that is missing or damaged."""

@@ -12,6 +12,7 @@ import pandas as pd
 from cs_scaling.config.devices import parse_budget
 from cs_scaling.errors import InputError
 from cs_scaling.laws import Forecast, NoBestSizeError, TooFewRunsError, audit, compare, fit, forecast
+from cs_scaling.laws.best_mixture import best_mixture
 from cs_scaling.laws.fitting import POOR_FIT
 from cs_scaling.laws.grouping import (
     RATE_TOLERANCE,
@@ -22,16 +23,26 @@ from cs_scaling.laws.grouping import (
     related_groups,
     size_length_groups,
 )
+from cs_scaling.laws.mixture_table import ladder_rows, scale_groups, usual_targets, varies_mixture
 from cs_scaling.laws.recipes import LABEL_COLUMNS, find_recipes
+from cs_scaling.laws.score_table import ACCURACY
 from cs_scaling.laws.screening import best_tuned, finished_runs, list_rows, loss_runs
 from cs_scaling.laws.tables.runs import column_name, origin, split_runs
-from cs_scaling.report.inputs import Analysis, ForecastTables, LawFit, RecipeAnalysis, catch_failure
+from cs_scaling.report.inputs import (
+    Analysis,
+    ForecastTables,
+    LawFit,
+    MixtureTables,
+    RecipeAnalysis,
+    ScoreTables,
+    catch_failure,
+)
 from cs_scaling.study.isoflops import isoflop_curves
 
 REACH = 10
 """Unless a budget is given, the report plans for this many times the largest run's compute."""
 RESAMPLES = 400
-MAX_RECIPES = 8
+MAX_RECIPES = MAX_SCORES = 8
 
 
 def analyse(
@@ -49,15 +60,21 @@ def analyse(
         if tests_forecast:
             with catch_failure("The section on expectation", analysis.failures):
                 analysis.best_setting = _best_setting(runs)
+        if is_mixed := not by and varies_mixture(runs):
+            with catch_failure("The section on mixtures", analysis.failures):
+                _add_mixture(analysis, runs, budget)
         if not {"params", "tokens", "flops", "loss"} <= set(runs.columns):
             return analysis
         usable = finished_runs(runs).rows
         analysis.n_usable = len(usable)
+        if is_mixed and scale_groups(runs := runs[ladder_rows(runs)]).max() == 0:  # laws of scale are for one mixture
+            return analysis
         if budget is not None:
             analysis.budget = parse_budget(budget)
         elif len(usable):
             analysis.budget = float(f"{REACH * usable['flops'].max():.2g}")
-        recipes, analysis.warnings = split_recipes(runs, by)
+        recipes, said = split_recipes(runs, by)
+        analysis.warnings += said
         for name, rows in recipes.items():
             _add_recipe(analysis, name, rows)
         if not by and find_recipes(usable)[0] == ["experts"]:
@@ -92,6 +109,11 @@ def _add_recipe(analysis: Analysis, name: str, runs: pd.DataFrame) -> None:
                 analysis.warnings += map(recipe.label, result.warnings)
             except NoBestSizeError as error:
                 recipe.no_best_size = error.reason
+    if recipe.forecast:
+        for column in [name for name in runs if ACCURACY.fullmatch(name) and "_norm" not in name][:MAX_SCORES]:
+            with catch_failure(f"The forecast of {column}{whose}", failures), suppress(TooFewRunsError):
+                scored = forecast(runs, budgets=analysis.budget, score=column)
+                analysis.scores.append(ScoreTables(recipe.label(column), scored.predictions.iloc[0], scored.plot))
     if recipe.law or recipe.forecast:
         with catch_failure(f"The audit{whose}", failures):
             recipe.audit = _audit(runs)
@@ -99,6 +121,17 @@ def _add_recipe(analysis: Analysis, name: str, runs: pd.DataFrame) -> None:
         recipe.isoflops = isoflop_curves(best)
     with catch_failure(f"The sensitivity curves{whose}", failures):
         recipe.sensitivity = _sensitivity(runs)
+
+
+def _add_mixture(analysis: Analysis, runs: pd.DataFrame, budget: float | str | None) -> None:
+    has_ladder = scale_groups(runs[ladder_rows(runs)]).max() > 1
+    try:
+        found = best_mixture(runs, usual_targets(runs), budget=budget if has_ladder else None)
+    except TooFewRunsError as error:
+        analysis.warnings.append(str(error))
+        return
+    analysis.mixture = MixtureTables(found.sentences, found.compared, found.backtest, found.plot)
+    analysis.warnings += found.warnings
 
 
 def _add_experts(analysis: Analysis, result: Forecast) -> None:
@@ -163,6 +196,7 @@ def _best_setting(runs: pd.DataFrame) -> pd.DataFrame:
 
 def checkpoint_curves(runs: pd.DataFrame) -> pd.DataFrame:
     """An outside table's loss curves: the rows of each named run. Branches of a trunk are related, but are no curve."""
+    runs = runs.reindex(columns=runs.columns.union(["tokens", "flops", "loss"], sort=False))
     curves = runs.assign(run_id=related_groups(runs.drop(columns="trunk_id", errors="ignore")))
     return curves[curves.groupby("run_id")["tokens"].transform("nunique") > 2]
 

@@ -47,7 +47,15 @@ class BigRun:
 
 
 def write_big_run(
-    found: Forecast, runs: pd.DataFrame, plan: Plan, store: Store, budget: float, path: AnyPath, name: str | None = None
+    found: Forecast,
+    runs: pd.DataFrame,
+    plan: Plan,
+    store: Store,
+    budget: float,
+    path: AnyPath,
+    name: str | None = None,
+    *,
+    watched: bool = True,
 ) -> BigRun:
     """Write the best run for a budget, by the recipe of the sweep that `plan` and `runs` describe."""
     best = found.allocate(budget)
@@ -72,7 +80,7 @@ def write_big_run(
         nearly_as_good=best.nearly_as_good and (round(best.nearly_as_good[0]), round(best.nearly_as_good[1])),
         params_low=best.params_interval and round(best.params_interval[0]),
         params_high=best.params_interval and round(best.params_interval[1]),
-        curves=curves_to_expect(found, plan, store, params, run.total_tokens),
+        curves=curves_to_expect(found, plan, store, params, run.total_tokens) if watched else (),
     )
     notes = _notes(recipe, config, recorded, flops, plan.name)
     execution = plan.execution.replace(

@@ -6,12 +6,15 @@ from cs_scaling.config.key_paths import look_up
 from cs_scaling.errors import InputError
 from cs_scaling.io.units import format_count, format_flops
 from cs_scaling.laws import forecast
+from cs_scaling.laws.best_mixture import best_mixture
 from cs_scaling.laws.grouping import varies_experts
+from cs_scaling.laws.mixture_table import usual_targets, varies_mixture
 from cs_scaling.report.formatting import format_loss, size_range
 from cs_scaling.report.inputs import Decision
 from cs_scaling.store import Plan, Store
 from cs_scaling.study.big_run import write_big_run
 from cs_scaling.study.grid_writing import sweep_command
+from cs_scaling.study.mixture_grid import write_big_mixture
 from cs_scaling.study.settings import RATE
 from cs_scaling.study.timing import time_of_one_run
 
@@ -20,9 +23,15 @@ def decide(plan: Plan, runs: pd.DataFrame, store: Store) -> tuple[Decision | Non
     """The decision with its warnings, or none with the reason."""
     assert plan.target
     budget, path = plan.target.budget, store.sweep(plan.name).big_run
+    name, mixture = f"{plan.name[:95]}-big", None
     try:
-        found = forecast(runs, budgets=budget, **plan.target.limits)
-        big = write_big_run(found, runs, plan, store, budget, path, name=f"{plan.name[:95]}-big")
+        if varies_mixture(runs):
+            mixture = best_mixture(runs, usual_targets(runs), budget=budget, limits=plan.target.limits)
+            assert mixture.forecast
+            found, big = mixture.forecast, write_big_mixture(mixture, plan, store, budget, path, name)
+        else:
+            found = forecast(runs, budgets=budget, **plan.target.limits)
+            big = write_big_run(found, runs, plan, store, budget, path, name)
     except InputError as error:
         return None, [f"No big run was written. {error}"]
     run, expected = big.config, big.forecast
@@ -49,4 +58,6 @@ def decide(plan: Plan, runs: pd.DataFrame, store: Store) -> tuple[Decision | Non
     values = expected.model_dump(exclude={"nearly_as_good", "curves"}) | {"lr": rate, "batch_tokens": run.step_tokens}
     values |= {"flops": big.flops, "seconds": time.seconds, "devices": big.devices, "grid": str(path)}
     values |= {"experts": run.model.experts} if varies_experts(runs) else {}
+    if mixture:
+        sentences, values = [mixture.sentences[0], *sentences], values | {"weights": mixture.weights}
     return Decision(sentences, sweep_command(path, store.root), values), list(big.warnings)

@@ -105,6 +105,7 @@ def import_report_libraries() -> None:
 
 def load_study(table: Table, columns: Mapping[str, str] | None = None, where: str | None = None) -> StudyData:
     """Read a sweep's folder, or anything else that `load_runs` reads."""
+    from cs_scaling.laws.mixture_table import varies_mixture
     from cs_scaling.laws.tables.runs import load_runs, origin, require
     from cs_scaling.report.inputs import StudyData
     from cs_scaling.study.analysis import checkpoint_curves
@@ -117,7 +118,7 @@ def load_study(table: Table, columns: Mapping[str, str] | None = None, where: st
         data = data if columns or where else _decided(data, plan, store)
         return replace(data, warnings=(*data.warnings, *store.warnings))
     runs = load_runs(table, columns=columns, where=where)
-    require(runs, ["loss", "params", "tokens"])
+    require(runs, [] if varies_mixture(runs) else ["loss", "params", "tokens"])
     source = origin(runs).source
     title = Path(source).name if source != "the table" else "Scaling study"
     return StudyData(title, runs, checkpoint_curves(runs), is_sweep=False)
@@ -156,7 +157,7 @@ def _sweep_data(
     from cs_scaling.report.inputs import StudyData
     from cs_scaling.study.curves import curve_tables, watch_of
 
-    table = runs_table(status.runs)
+    table = runs_table(status.runs, store.sweep(plan.name).evaluations())
     table.attrs = {"cs_scaling": {"source": plan.name}}
     runs = load_runs(table, columns=columns, where=where) if "params" in table or columns or where else table
     statuses = [status.runs[row] for row in runs.index]
@@ -234,7 +235,9 @@ def _inputs_hash(store: Store, plan: Plan, status: SweepStatus, recorded: Record
     parts = _code_hash(), plan.name, plan.task, plan.warnings, status.flops_left, _stored(recorded), runs
     big_run = store.sweep(plan.name).big_run
     decided_by = plan.target and (plan.target, plan.execution, plan.hardware, big_run, Path.cwd(), _file_hash(big_run))
-    return hashlib.sha256(json.dumps([parts, decided_by], default=str).encode()).hexdigest()
+    return hashlib.sha256(
+        json.dumps([parts, decided_by, store.sweep(plan.name).evaluations()], default=str).encode()
+    ).hexdigest()
 
 
 @cache

@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, lru_cache
-from itertools import product, starmap
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
 from cs_scaling.config.base import Whole, omit
-from cs_scaling.config.design import Amount, Size
+from cs_scaling.config.data import Mixture
+from cs_scaling.config.design import Amount, MixtureDesign, Size
 from cs_scaling.config.families import as_our_fields, has_their_keys
 from cs_scaling.config.key_paths import KeyPath, dotted, leaves, look_up, split
 from cs_scaling.config.models import Model, model_kinds
@@ -23,6 +23,7 @@ from cs_scaling.io.units import format_count
 from cs_scaling.runner import Columns, Runner
 from cs_scaling.study import settings
 from cs_scaling.study.designs import Point, points
+from cs_scaling.study.mixture_design import comparable, sampled
 from cs_scaling.study.recipe import RECIPES, Recipe
 from cs_scaling.study.settings import BATCH_SIZE, BATCH_TOKENS, RATE, SCHEDULE, SEED, WARMUP
 from cs_scaling.study.shaping import as_a_family, shaped
@@ -93,20 +94,41 @@ class Resolver:
 
     def resolve_grid(self) -> list[tuple[Request, list[RunSpec]]]:
         """Each request with its runs. Every problem is reported at once, each once."""
-        specs, design = expand(self.grid), self.grid.file.design
         resolved = []
         problems: list[str] = []
-        for request in starmap(Request, product(specs, points(design) if design else [None])):
-            try:
-                if runs := self.resolve(request, {}):
-                    resolved.append((request, runs))
-            except UnresolvableError as error:
-                problems += error.args
+        for spec in expand(self.grid):
+            for request in self._requests(spec):
+                try:
+                    if runs := self.resolve(request, {}):
+                        resolved.append((request, runs))
+                except UnresolvableError as error:
+                    problems += error.args
         if problems:
             raise refusal(list(dict.fromkeys(problems)))
         if not resolved:
             raise InputError(f"{self.grid.where(('design', 'max_flops'))}: design.max_flops leaves no run; raise it.")
         return resolved
+
+    def _requests(self, spec: RunSpec) -> list[Request]:
+        design = self.grid.file.design
+        if not isinstance(design, MixtureDesign):
+            return [Request(spec, point) for point in (points(design) if design else [None])]
+        try:
+            data = self._check(spec, {"data": spec.config.get("data", {}), "steps": 1}).data
+            if not isinstance(data, Mixture):
+                raise ValueError("a design of mixtures needs data of kind: mixture, with its sources")
+            mixtures = [each.model_dump(mode="json") for each in sampled(comparable(data), design.mixtures)]
+        except UnresolvableError as error:
+            raise refusal(list(error.args)) from None
+        except ValueError as error:
+            raise self._problem(spec, ("data",), str(error)) from None
+        specs = [replace(spec, config=spec.config | {"data": each}) for each in mixtures]
+        rungs = points(design.ladder) if design.ladder else []
+        proxy = min(rungs, key=lambda rung: (rung.params, -rung.length), default=None)
+        return [
+            *(Request(each, proxy) for each in specs),
+            *(Request(specs[0], rung) for rung in rungs if rung != proxy),
+        ]
 
     def resolve(self, request: Request, tuned: Mapping[KeyPath, object]) -> list[RunSpec]:
         """The run, once for each of the design's seeds, unless it is too costly. `tuned` values beat all others."""

@@ -19,7 +19,7 @@ from cs_scaling.store.locate import is_sweep_folder
 from cs_scaling.study.big_run import BigRun, write_big_run
 from cs_scaling.study.study import Study
 from cs_scaling.sweep.grid import GridSource, load_grid
-from cs_scaling.sweep.plugins import import_plugin
+from cs_scaling.sweep.plugins import import_plugins_of
 
 
 def write_grid(
@@ -76,8 +76,7 @@ def plan_behind(runs: pd.DataFrame, recipe: GridSource | None) -> tuple[Plan, St
         return Study(load_grid(recipe), store, dry_run=True).plan, store
     if in_a_sweep and "run_id" in runs:
         plan = store.sweep(folder.name).plan()
-        for plugin in (*plan.plugins, *(module for module in plan.modules if module != "__main__")):
-            import_plugin(plugin, folder if isinstance(folder, Path) else Path.cwd())
+        import_plugins_of(plan, folder if isinstance(folder, Path) else Path.cwd())
         return plan, store
     raise InputError(
         f"{origin(runs).source} is not in a sweep's folder, so nothing says what data and optimizer to train with. "

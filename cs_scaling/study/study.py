@@ -146,7 +146,7 @@ class Study:
         return forecast if all(miss < 0.02 for miss in misses) else None
 
     def _write_table(self, status: SweepStatus) -> "pd.DataFrame":
-        self.stored.save_results(csv_text(runs := runs_table(status.runs)))
+        self.stored.save_results(csv_text(runs := runs_table(status.runs, self.stored.evaluations())))
         return runs
 
 

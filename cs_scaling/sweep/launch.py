@@ -44,7 +44,8 @@ def _launch(plan: Plan, store: Store, earlier: SweepStatus | None, fail_fast: bo
     if targets := tuple(index for index, run in enumerate(before.runs) if run.result is None):
         store.warnings += require_atomic(store.backend)
     try:
-        store.sweep(plan.name).save_plan(plan)
+        if plan.trains:
+            store.sweep(plan.name).save_plan(plan)
     except OSError as error:
         store.warnings.append(f"The plan could not be saved for `status`: {error.strerror or error}.")
     with suppress(OSError):
@@ -66,7 +67,8 @@ def _launch(plan: Plan, store: Store, earlier: SweepStatus | None, fail_fast: bo
     after = sweep_status(plan.runs, store, before)
     halted = fail_fast and after.counts["failed"]
     runs = tuple(each if each.ended or halted else _give_up(store, each, breakdown) for each in after.runs)
-    apply_retention(store, plan, runs)
+    if plan.trains:
+        apply_retention(store, plan, runs)
     worked_on = {stored for run in spec.runs for stored in (store.run(run.info.run_id), store.trunk_of(run.info))}
 
     def logs_of(stored: StoredRun) -> list[ProgressLog]:

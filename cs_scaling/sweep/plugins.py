@@ -59,6 +59,12 @@ def import_plugin(name: str, folder: Path) -> ModuleType:
     return imported
 
 
+def import_plugins_of(plan: Plan, folder: Path) -> None:
+    """Those of a stored plan, but for any that lived in a script or notebook."""
+    for plugin in (*plan.plugins, *(module for module in plan.modules if module != "__main__")):
+        import_plugin(plugin, folder)
+
+
 def _is_from(module: ModuleType, file: Path) -> bool:
     """Whether a module was imported from this file, or from a copy of it."""
     source = Path(getattr(module, "__file__", None) or "")

@@ -98,6 +98,9 @@ class Scheduler:
         own, trunk, fork_step = self._store.run(run.info.run_id), self._store.trunk_of(run.info), run.info.fork_step
         if outputs := own.outputs_with_weights():
             return WorkItem(run, own, rescore=outputs)
+        if not self._plan.trains:
+            own.fail("Its weights are gone or damaged. Its sweep would train them again.")
+            return None
         if trunk is None or trunk.has_fork(fork_step) or own.checkpoints() or own.forks():
             return WorkItem(run, own, stop=self._next_to_keep(own, fork_step, run.info.steps))
         if (diverged := trunk.result()) and diverged.outcome.step <= fork_step:

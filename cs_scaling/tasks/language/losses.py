@@ -106,3 +106,10 @@ def weighted_cross_entropy(
         run = jax.shard_map(run, in_specs=specs, out_specs=BY_ROW, axis_names=set(BATCH_AXES), check_vma=False)
     totals, first_BT = run(features_BTD, gathered(head_VD), targets_BTN, weights_BTN)
     return totals.sum(), first_BT
+
+
+def likeliest(logits: Logits, pieces: int, features_BTD: Array, head_VD: Array) -> Array:
+    """The token that greedy decoding gives at each position."""
+    head_VD = gathered(head_VD)
+    tops = jax.lax.map(lambda piece: logits(piece, head_VD).argmax(axis=-1), _cut(features_BTD, pieces))
+    return _join(tops, features_BTD.shape[1])

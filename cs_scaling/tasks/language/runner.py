@@ -13,12 +13,15 @@ from cs_scaling.config.training import TrainingConfig
 from cs_scaling.config.transformer import TransformerConfig
 from cs_scaling.data import Corpus, CorpusFacts, open_corpus, peek_corpus
 from cs_scaling.data.cache import Cache
+from cs_scaling.data.mixtures import mixture_columns
 from cs_scaling.io.bucket_path import AnyPath
+from cs_scaling.io.files import location
 from cs_scaling.models.kernels import Kernels
 from cs_scaling.runner import RunContext, RunInfo
 from cs_scaling.store import Store
 from cs_scaling.store.parents import find_parent
 from cs_scaling.tasks.language.attention_kernel import KernelChooser
+from cs_scaling.tasks.language.benchmark_plan import with_benchmarks
 from cs_scaling.tasks.language.blank_corpus import BlankCorpus
 from cs_scaling.tasks.language.continuing import continued
 from cs_scaling.tasks.language.phases import make_phases, windows_read
@@ -58,9 +61,10 @@ class LanguageRunner(TrainingRunner[TrainingConfig]):
                 self._facts[data] = self._checked_facts(config)
             spec_of = partial(language_spec, corpus=self._facts[data], attention=kernel)
             spec = spec_of(config)
+            cache = Cache(self.run_context.cache, self.run_context.progress, self.run_context.dry_run)
+            if config.benchmarks:
+                spec = with_benchmarks(config, spec, None if cache.dry_run else self.corpus(config.data), cache)
             if config.init_from and config.init_from.pretrained:
-                context = self.run_context
-                cache = Cache(context.cache, context.progress, context.dry_run)
                 spec = from_pretrained(config, spec, self._facts[data].vocab_size, cache)
             elif config.init_from:
                 parent = find_parent(config.init_from.run, config.init_from.step, self._store)
@@ -103,7 +107,8 @@ class LanguageRunner(TrainingRunner[TrainingConfig]):
 
     def files_read(self, config: TrainingConfig) -> set[AnyPath]:
         folder = config.init_from and config.init_from.pretrained
-        return self.corpus(config.data).token_files() | set(weight_files(folder) if folder else ())
+        others = [*(weight_files(folder) if folder else ()), *(location(each.path) for each in config.benchmarks)]
+        return self.corpus(config.data).token_files() | set(others)
 
     def try_devices(self, config: TrainingConfig) -> list[str]:
         return self._attention.try_kernel(config, self.task_spec(config).phases)
@@ -155,22 +160,23 @@ def language_spec(config: TrainingConfig, corpus: CorpusFacts, attention: str) -
         infos = {"embedding": replace(infos["head"], role="embedding"), **infos}
         copies[stages.untie_step + 1] = ("head", "embedding")
         total += rows * model.hidden_size
-    meaning = digest(
-        _cached_digest(model.effective(stages, corpus.vocab_size)),
-        corpus.batch_fingerprint(config.mask_documents) or _cached_digest(config.data),  # a dry run may lack the data
+    model_digest = _cached_digest(model.effective(stages, corpus.vocab_size))
+    rest = (
         corpus.vocabulary_fingerprint if config.predicts_prefixes else None,
         stages and stages.meaning_without(["final_long_window"]),  # that one only scores
         config.meaning_without(_HASHED_ELSEWHERE | _LENGTHS),
         config.row_tokens,
         config.step_tokens,
     )
+    data = corpus.batch_fingerprint(config.mask_documents) or _cached_digest(config.data)  # a dry run may lack it
     final_window = stages and stages.final_long_window
     phases = tuple(make_phases(config, rows, attention != "plain"))
     read = config.row_tokens * sum(windows_read(phase, config.row_tokens) for phase in phases)
+    mixed, starved = mixture_columns(config.data, corpus, read // config.row_tokens, config.row_tokens)
     inputs = {"data": corpus.batch_fingerprint(config.mask_documents), "tokenizer": corpus.vocabulary_fingerprint}
     return TaskSpec(
-        meaning=meaning,
-        program=f"{meaning} {final_window}",
+        meaning=digest(model_digest, data, *rest),
+        program=digest(model_digest, corpus.vocab_size, final_window, *rest),
         score_key=digest(corpus.score_fingerprint(config.mask_documents), config.eval_tokens, final_window),
         phases=phases,
         weights=total,
@@ -191,8 +197,9 @@ def language_spec(config: TrainingConfig, corpus: CorpusFacts, attention: str) -
             "unique_tokens": corpus.train_tokens and min(tokens, corpus.train_tokens),
             "epochs": corpus.epochs(read),
             "batch_tokens": round(tokens / config.total_optimizer_steps),
+            **mixed,
         },
-        warnings=(*corpus.warnings, *_model_warnings(model, corpus.vocab_size)),
+        warnings=(*corpus.warnings, *starved, *_model_warnings(model, corpus.vocab_size)),
         experts=model.experts,
         expert_weights=model.expert_params,
         inputs={name: hashed for name, hashed in inputs.items() if hashed},

@@ -1,5 +1,6 @@
 """The language task: rows of tokens in, cross-entropy out."""
 
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, cast
@@ -17,10 +18,12 @@ from cs_scaling.models.flat import FlatModule
 from cs_scaling.models.kernels import Kernels
 from cs_scaling.models.options import ForwardOptions
 from cs_scaling.runner import Columns
+from cs_scaling.tasks.language.benchmark_plan import prompts_for
+from cs_scaling.tasks.language.benchmark_scores import score_benchmark
 from cs_scaling.tasks.language.expert_loads import load_columns
-from cs_scaling.tasks.language.losses import future_targets, prefix_table, weighted_cross_entropy
+from cs_scaling.tasks.language.losses import Logits, future_targets, likeliest, prefix_table, weighted_cross_entropy
 from cs_scaling.tasks.language.phases import Shape, loss_pieces, validation_shape, windows_read
-from cs_scaling.train.task import Arrays, HostArrays, Phase, Predict, Task, TaskSpec
+from cs_scaling.train.task import Arrays, Evaluator, HostArrays, Phase, Predict, Task, TaskSpec
 
 
 @lru_cache(maxsize=8)
@@ -92,28 +95,38 @@ class LanguageTask(Task):
             targets = jnp.dstack([targets, prefix_BT])
             weights = jnp.dstack([weights, values["prefix"] * (live_BT & (prefix_BT >= 0))])
         shape, tied = cast(Shape, phase.shape), values.get("tied")
-        total, each_BT, routing = self._forward(params, batch, shape, tied, targets, weights)
+        features_BTD, routing = self._features(params, batch, shape, tied)
+        total, each_BT = weighted_cross_entropy(*self._head(next_BT), features_BTD, params["head"], targets, weights)
         if routing:
             total += routing.penalty_B.mean(axis=0) @ batch["lengths"]
         return total / phase.step_tokens, jnp.sum(each_BT * live_BT) / phase.step_tokens
 
     def predict(self, params: Arrays, batch: Arrays) -> Arrays:
-        targets = batch["tokens"][:, 1:, None]
-        tied = jnp.ones(()) if self.untie_step is not None and not self.config.unties else None
-        _, each_BT, routing = self._forward(
-            params, batch, self.validation_shape, tied, targets, jnp.ones(targets.shape)
-        )
-        return {"loss": each_BT} | ({"load": routing.load_BE.swapaxes(0, 1)} if routing else {})
+        """Each target's loss; and the likeliest token in its place, for a batch that has the key `greedy`."""
+        next_BT, tied = batch["tokens"][:, 1:], self.untie_step is not None and not self.config.unties
+        features_BTD, routing = self._features(params, batch, self.validation_shape, jnp.ones(()) if tied else None)
+        head = (*self._head(next_BT), features_BTD, params["head"])
+        found = {"loss": weighted_cross_entropy(*head, next_BT[..., None], jnp.ones((*next_BT.shape, 1)))[1]}
+        if "greedy" in batch:
+            found["likeliest"] = likeliest(*head)
+        return found | ({"load": routing.load_BE.swapaxes(0, 1)} if routing else {})
 
-    def _forward(
-        self, params: Arrays, batch: Arrays, shape: Shape, tied: Array | None, targets: Array, weights: Array
-    ) -> tuple[Array, Array, Routing | None]:
+    def _features(
+        self, params: Arrays, batch: Arrays, shape: Shape, tied: Array | None
+    ) -> tuple[Array, Routing | None]:
         documents_BT = batch["documents"][:, :-1] if "documents" in batch else None
         options = ForwardOptions(documents_BT, self.kernels, shape.spans, tied)
-        features_BTD, routing = forward(self.model.bind(params), batch["tokens"][:, :-1], options)
-        pieces = loss_pieces(targets.shape[1], self.config.model.table_rows(self.vocab_size))
-        logits = partial(self.config.model.logits, self.vocab_size)
-        return *weighted_cross_entropy(logits, pieces, features_BTD, params["head"], targets, weights), routing
+        return forward(self.model.bind(params), batch["tokens"][:, :-1], options)
+
+    def _head(self, next_BT: Array) -> tuple[Logits, int]:
+        """How features become logits, and in how many pieces such rows are taken."""
+        model = self.config.model
+        return partial(model.logits, self.vocab_size), loss_pieces(next_BT.shape[1], model.table_rows(self.vocab_size))
+
+    def evaluators(self) -> Sequence[Evaluator]:
+        config, seq_len = self.config, self.validation_shape.seq_len
+        each = ((benchmark.name, prompts_for(benchmark, config, self.corpus)) for benchmark in config.benchmarks)
+        return [self.score, *(partial(score_benchmark, *one, seq_len, config.mask_documents) for one in each)]
 
     def score(self, predict: Predict, outputs: Path | None) -> Columns:
         """The cross-entropy and bits per byte on the first `eval_tokens` of each validation set."""
@@ -134,6 +147,10 @@ class LanguageTask(Task):
                 scores.setdefault(column, value)  # the first set gives the headline
                 if len(sets) > 1:
                     scores[f"{column}.{name}"] = value
+        if blend := self.corpus.facts.blend:
+            scores |= {
+                column: _blended(scores, column, blend) for column in ("loss", "bits_per_byte") if column in scores
+            }
         return scores | ({} if self.loads_LE is None else load_columns(self.loads_LE))
 
     def details(self, losses: np.ndarray) -> dict[str, Any]:
@@ -145,3 +162,9 @@ class LanguageTask(Task):
 
 def _as_batch(rows: Rows) -> HostArrays:
     return {"tokens": rows.tokens} | ({} if rows.segments is None else {"documents": rows.segments})
+
+
+def _blended(scores: Columns, column: str, weights: Sequence[tuple[str, float]]) -> float | None:
+    parts = [(scores.get(f"{column}.{name}", scores[column]), weight) for name, weight in weights]
+    known = [weight * value for value, weight in parts if isinstance(value, float)]
+    return sum(known) if len(known) == len(parts) else None

@@ -1,0 +1,106 @@
+"""The tables here are synthetic, but for RegMix's."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from cs_scaling import InputError, TooFewRunsError, mix, write_report
+from experiments.beyond_loss import regmix_ranks
+
+SOURCES = ["weight.web", "weight.code", "weight.math"]
+SIZES = {"web": "100B", "code": "10B", "math": "1B"}
+
+
+def losses(w):
+    return {"loss.web": 2 + np.exp(w @ [-2.0, 0, 0.2]), "loss.code": 1 + np.exp(w @ [0.3, -3, -1])}
+
+
+def table(count=30, alpha=1.0, noise=0.001):
+    random = np.random.default_rng(0)
+    weights = random.dirichlet(np.full(3, alpha), count)
+    measured = {name: each * np.exp(random.normal(0, noise, count)) for name, each in losses(weights).items()}
+    return pd.DataFrame(weights, columns=SOURCES).assign(**measured)
+
+
+def truly_best(shares, most=(1, 1, 1)):
+    grid = np.array([(a, b, 200 - a - b) for a in range(201) for b in range(201 - a)]) / 200
+    grid = grid[(grid <= most).all(axis=1)]
+    blend = np.average(list(losses(grid).values()), axis=0, weights=shares)
+    return grid[blend.argmin()], blend.min()
+
+
+def test_the_best_blend_is_found_with_its_loss_and_its_gains():
+    found = mix(table(), {"loss.web": 2, "code": 1}, source_tokens=SIZES)
+    (weights, lowest), best = truly_best([2, 1]), found.mixtures.loc["best"]
+    assert list(found.weights.values()) == pytest.approx(weights, abs=0.03) and sum(
+        found.weights.values()
+    ) == pytest.approx(1)
+    assert best["low"] < lowest < best["high"] < 1.01 * lowest
+    for name, mixture in (("uniform", np.full(3, 1 / 3)), ("natural", np.array([100, 10, 1]) / 111)):
+        gain = 1 - lowest / np.average(list(losses(mixture).values()), weights=[2, 1])
+        assert found.mixtures["gain"][name] == pytest.approx(gain, abs=0.005)
+    assert found.rank_correlation > 0.99
+
+
+def test_no_source_is_repeated_too_often():
+    found = mix(table(), "loss.code", tokens="100B", source_tokens=SIZES, max_epochs=2)
+    assert found.weights == {"web": 0.78, "code": 0.2, "math": 0.02}
+    assert "More of code, math might help" in " ".join(found.warnings)
+    with pytest.raises(InputError, match="give --max-epochs 10 or more"):
+        mix(table(), "loss.code", tokens="1.1T", source_tokens=SIZES, max_epochs=4)
+
+
+def test_the_answer_stays_near_the_mixtures_that_were_tried():
+    tried = table(alpha=20)
+    assert tried["weight.web"].mean() < mix(tried, "loss.web").weights["web"] <= tried["weight.web"].max() < 0.6
+
+
+def test_too_few_runs_are_told_how_many_more():
+    with pytest.raises(TooFewRunsError, match=r"at least 7 mixtures .* has 4\. Train 3 more"):
+        mix(pd.concat([table(4), table(4, noise=0.01)]), "loss.web")
+    assert mix(table(7), "loss.web").weights["web"] > 0.5
+
+
+def test_losses_that_ignore_the_mixture_are_warned_of():
+    noise = table().assign(loss=np.random.default_rng(1).normal(3, 0.01, 30))
+    assert "rank held-out mixtures poorly" in mix(noise).warnings[0]
+
+
+def test_the_command_predicts_mixtures_given_in_percents_with_blanks(cli, tmp_path):
+    table().to_csv(tmp_path / "runs.csv", index=False)
+    (tmp_path / "at.csv").write_text("weight.code;weight.web\n50%;50%\n;100%\n")
+    arguments = "mix", tmp_path / "runs.csv", "--target", "loss.web=3", "loss.code", "--at", tmp_path / "at.csv"
+    found = json.loads(cli(*arguments, "--json")[1])
+    wanted = np.average(list(losses(np.array([[0.5, 0.5, 0], [1, 0, 0]])).values()), axis=0, weights=[3, 1])
+    assert [row["loss"] for row in found["predictions"]] == pytest.approx(wanted, rel=0.01)
+    assert found["low"] < found["loss"] < found["uniform"]["loss"] and found["backtest"]["mean_error"] < 0.003
+    assert "below the uniform mixture's" in cli(*arguments)[1]
+
+
+@pytest.mark.parametrize(
+    ("runs", "at", "message"),
+    [
+        (table().drop(columns=SOURCES[1:]), None, "a column for each of 2 to"),
+        (table().assign(**{"weight.web": -1}), None, "weight.web must be a number from 0 up"),
+        (table(), {"weight.wab": 1}, "Did you mean 'web'"),
+        (table(), {"weight.web": 0}, "row 1: every weight is 0"),
+    ],
+)
+def test_bad_weights_are_named(runs, at, message):
+    with pytest.raises(InputError, match=message):
+        mix(runs, "loss.web", at)
+
+
+def test_regmix_s_test_runs_are_ranked(studies):
+    small, large = regmix_ranks(studies, ["loss.pile_cc"]).iloc[0]
+    assert small >= 0.985 and large >= 0.971
+
+
+def test_the_report_of_a_table_of_mixtures_opens_with_the_best(tmp_path):
+    assert write_report(table(), tmp_path / "report.html")[0].startswith(
+        "The best mixture for loss.web and loss.code is"
+    )
+    page = (tmp_path / "report.html").read_text()
+    assert "Data mixtures" in page and "could not be made" not in page
