@@ -87,6 +87,7 @@ def _pairs(record: Any) -> tuple[tuple[tuple[str, str], ...], int]:
         raise ValueError(f"{shape[1]} has an empty answer")
     pairs = tuple((context.rstrip(" "), answer.lstrip(" ")) for context in contexts for answer in answers)
     gold = record["gold"] if "gold" in shape else 0
+    gold = int(gold) if isinstance(gold, str) and gold.strip().isdecimal() and len(gold) < 10 else gold
     if isinstance(gold, bool) or not isinstance(gold, int | float) or gold not in range(len(pairs)):
         raise ValueError(f"gold is {gold!r:.40}, and must be a whole number from 0 to {len(pairs) - 1}")
     return pairs, int(gold)

@@ -10,6 +10,7 @@ from cs_scaling.laws.allocation import CostModel, LossAt
 from cs_scaling.laws.forms.base import Formula
 from cs_scaling.laws.forms.surfaces import Chinchilla, Coupled, Kaplan
 from cs_scaling.laws.grouping import collinear, experts_of
+from cs_scaling.laws.long_tables import sample_of
 from cs_scaling.laws.members import Z_90, Member, MemberFit, run_weights, scatter_of, variance
 from cs_scaling.laws.prior import Prior
 from cs_scaling.laws.repeats import as_fresh, available_tokens, effective_tokens
@@ -150,7 +151,8 @@ def backtest_members(rows: pd.DataFrame, members: Sequence[Member]) -> list[Fold
     folds = []
     for seen in max((member.form for member in members if not member.prior), key=lambda form: form.free).folds(rows):
         known, hidden = rows[seen], rows[~seen]
-        errors = log_errors([member.fit(known) for member in members], hidden)
+        sample = known.iloc[sample_of(len(known))]
+        errors = log_errors([member.fit(sample) for member in members], hidden)
         how_far = distance(known, hidden["params"].to_numpy(), hidden["tokens"].to_numpy())
         folds.append(Fold(hidden, errors, how_far, hidden["flops"].to_numpy() / known["flops"].max()))
     return folds

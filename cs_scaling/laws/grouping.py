@@ -9,12 +9,11 @@ RATE_TOLERANCE = 0.02
 def levels(values: np.ndarray | pd.Series, tolerance: float) -> np.ndarray:
     """Number the distinct values from the smallest up, taking those within a relative tolerance as one."""
     distinct, position = np.unique(np.nan_to_num(np.asarray(values, dtype=float)), return_inverse=True)
-    numbers, number, first = np.zeros(len(distinct), int), -1, -np.inf
-    for index, value in enumerate(distinct.tolist()):
-        if number < 0 or value > first + abs(first) * tolerance:
-            number, first = number + 1, value
-        numbers[index] = number
-    return numbers[position]
+    ends = distinct.searchsorted(distinct + np.abs(distinct) * tolerance, "right")
+    is_first, index = np.zeros(len(distinct), bool), 0
+    while index < len(distinct):
+        is_first[index], index = True, ends[index]
+    return (is_first.cumsum() - 1)[position]
 
 
 def count_levels(values: np.ndarray | pd.Series, tolerance: float = 0.01) -> int:

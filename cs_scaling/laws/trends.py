@@ -11,6 +11,7 @@ from cs_scaling.io.units import format_count
 from cs_scaling.laws.allocation import CostModel, FlopCount, LossAt
 from cs_scaling.laws.forms.surfaces import Chinchilla, Coupled
 from cs_scaling.laws.grouping import count_levels, size_length_groups
+from cs_scaling.laws.long_tables import sample_of
 from cs_scaling.laws.repeats import as_fresh
 from cs_scaling.laws.screening import TooFewRunsError, list_rows, seem_diverged
 from cs_scaling.laws.solver import OBJECTIVES
@@ -143,7 +144,7 @@ def optimum_out_of_reach(rows: pd.DataFrame, surface: LossAt) -> str | None:
 
 def largest_off_trend(rows: pd.DataFrame) -> Iterator[str]:
     """A warning, if the smaller sizes predict the largest badly, or are too few to and the largest does worse."""
-    sound = _sound(rows)
+    sound = _sound(rows.iloc[sample_of(len(rows))])
     top = _largest(sound)
     smaller = sound[~top]
     if Coupled().can_fit(smaller) and len(set(size_length_groups(smaller))) >= Coupled().free + 2:

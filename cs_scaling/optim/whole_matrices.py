@@ -1,7 +1,9 @@
 """Deals a stack of sharded matrices out among a mesh's devices, for rules that need each matrix whole."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,29 @@ from jax import Array
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from cs_scaling.optim.param_info import ParamInfo
+
+SMALL_STACK = 2**16
+"""Up to so many weights, the cost of starting a product counts beside its FLOPs."""
+
+
+def on_each_matrix(
+    function: Callable[[Array], Array], stacks: Mapping[str, Array], infos: Mapping[str, ParamInfo]
+) -> dict[str, Array]:
+    """`on_whole_matrices` for many stacks, of a function that commutes with transposing. Small ones go together."""
+    mesh, found, alike = jax.sharding.get_abstract_mesh(), {}, defaultdict(list)
+    is_split = any(size > 1 for axis, size in mesh.shape.items() if axis != "data")
+    for path, x in stacks.items():
+        if is_split or x.size > SMALL_STACK:
+            found[path] = on_whole_matrices(function, x, infos[path])
+        else:
+            alike[min(x.shape[-2:]), max(x.shape[-2:]), x.dtype].append(path)
+    for (*shape, _), paths in alike.items():
+        wide = [x if list(x.shape[-2:]) == shape else x.mT for x in map(stacks.__getitem__, paths)]
+        flat = [x.reshape(-1, *shape) for x in wide]
+        parts = jnp.split(function(jnp.concatenate(flat)), list(accumulate(map(len, flat)))[:-1])
+        for path, x, part in zip(paths, wide, parts, strict=True):
+            found[path] = part.reshape(x.shape) if x is stacks[path] else part.reshape(x.shape).mT
+    return found
 
 
 def on_whole_matrices(function: Callable[[Array], Array], stack_LIO: Array, info: ParamInfo) -> Array:

@@ -46,7 +46,7 @@ def test_a_malformed_item_is_named_by_its_line(tmp_path, item, message):
 
 def test_a_file_is_known_by_its_items_however_it_is_saved(tmp_path):
     plain = write(tmp_path, GOOD, GOOD).fingerprint
-    spaced = GOOD | {"query": "Größe? ", "choices": [" ja", " nein"], "id": 7}
+    spaced = GOOD | {"query": "Größe? ", "choices": [" ja", " nein"], "gold": "1", "id": 7}
     assert write(tmp_path, GOOD, spaced, name="windows.jsonl", encoding="utf-16", end="\r\n").fingerprint == plain
     assert write(tmp_path, json.dumps([GOOD, GOOD], indent=1), name="list.json").fingerprint == plain
     assert write(tmp_path, GOOD, GOOD | {"gold": 0}, name="other.jsonl").fingerprint != plain

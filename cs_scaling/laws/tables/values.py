@@ -100,9 +100,10 @@ def _kind(match: Match) -> Kind:
 
 def _text(column: pd.Series) -> pd.Series:
     """Text, less the apostrophe that keeps a spreadsheet from reading a cell as a formula."""
-    cells = (unicodedata.normalize("NFC", as_label(cell)).strip() for cell in column)
+    codes, distinct = pd.factorize(column.map(as_label) if column.dtype == object else column, use_na_sentinel=False)
+    cells = (unicodedata.normalize("NFC", as_label(cell)).strip() for cell in distinct)
     plain = [cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell for cell in cells]
-    return pd.Series([cell or None for cell in plain], index=column.index)
+    return pd.Series([cell or None for cell in plain]).take(codes).set_axis(column.index)
 
 
 def _numbers_or_text(column: pd.Series, marks: set[str]) -> pd.Series:
