@@ -147,7 +147,7 @@ def _show_scores(score: tables.Result, runs: list[dict[str, float]]) -> None:
         return "still at chance" if math.isnan(run[name]) else "{:.4g} ({:.4g} to {:.4g})".format(*values)
 
     ways = " and ".join(f"{way['via']} ({way['weight']:.0%})" for way in score["ways"])
-    print(f"\nThe score through {ways}, with 90% ranges.")
+    print(f"\nThe score ({score['read_as']}) through {ways}, with 90% ranges.")
     names = {"score": score["column"]} | ({"via": score["via"]} if score["via"] else {})
     rows = [(format_count(run["params"]), *(ranged(run, name) for name in names)) for run in runs]
     print_table(("params", *names.values()), rows)

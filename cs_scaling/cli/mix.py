@@ -75,5 +75,6 @@ def mix(
         print()
         rows = [(run.Index + 1, f"{run.loss:.5g}", f"{run.low:.4g} to {run.high:.4g}") for run in asked.itertuples()]
         print_table(("row", "loss", "90% range"), rows)
+    tables.show_excluded(found.to_dict()["excluded"])
     if found.grid:
         print(f"Wrote {found.grid['path']}; train it with cs-scaling sweep.")

@@ -30,6 +30,9 @@ def plan(
     spend: Annotated[
         str | None, typer.Option(metavar="B", help="The most that the study may cost. By default, 5% of the budget.")
     ] = None,
+    margin: Annotated[
+        str | None, typer.Option(metavar="SHARE", help="Start small, and stop once the range is this narrow, as in 3%.")
+    ] = None,
     out: OutOption = "runs",
     as_json: JsonFlag = False,
 ) -> None:
@@ -49,6 +52,7 @@ def plan(
         devices=devices,
         days=days,
         spend=spend,
+        margin=margin,
         out=out,
     )
     print_warnings(study.warnings)

@@ -9,10 +9,14 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from cs_scaling.config.base import Config, Location, Text, Whole
 
+_TAKEN = ("config", "loss", "bits_per_byte", "weight", "tokens", "unique_tokens", "validation")
+
 
 def _names_columns(name: str) -> str:
     if not re.fullmatch(r"\w[\w.-]{0,79}", name):
         raise ValueError(f"{name!r} cannot begin a column's name; use letters, digits, _ and -")
+    if name.partition(".")[0].casefold() in _TAKEN:
+        raise ValueError(f"other columns begin with {name!r}; give the benchmark another name")
     return name
 
 

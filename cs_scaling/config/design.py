@@ -21,6 +21,10 @@ def _read_amount(value: object) -> object:
     return float(parse_number(value)) if isinstance(value, str) else value
 
 
+def _read_share(value: object) -> object:
+    return float(parse_number(value[:-1])) / 100 if isinstance(value, str) and value.endswith("%") else value
+
+
 Amount = Annotated[Positive, Field(le=1e30), BeforeValidator(_read_amount)]
 """A positive number, which may have a suffix as a count may."""
 Size = Annotated[Count, Field(le=10**13)]
@@ -28,6 +32,8 @@ LargeCount = Annotated[Count, Field(le=10**30)]
 """Of FLOPs or tokens."""
 Ratio = Annotated[Number, Field(ge=1e-3, le=1e7)]
 Spacing = Annotated[Number, Field(ge=1.1, le=10)]
+Budget = Annotated[Positive, Field(le=1e30), BeforeValidator(parse_budget, json_schema_input_type=float | str)]
+Share = Annotated[Positive, Field(lt=1), BeforeValidator(_read_share, json_schema_input_type=float | str)]
 ONE_OR_MANY = BeforeValidator(_one_or_many)
 RecipeName = Literal["muon_wsd"]
 
@@ -35,7 +41,7 @@ RecipeName = Literal["muon_wsd"]
 class Target(Config):
     """The big run that a sweep's answer is about."""
 
-    budget: Annotated[Positive, Field(le=1e30), BeforeValidator(parse_budget, json_schema_input_type=float | str)]
+    budget: Budget
     """In FLOPs, or as time on a device: "2000 H100-hours"."""
     days: Positive | None = None
     """How long it may take. It then gets the fewest devices that finish in time, and otherwise all."""
@@ -44,6 +50,16 @@ class Target(Config):
     max_params: Size | None = None
     max_params_total: Annotated[Size | None, UNLESS_SET] = None
     """The same, with every expert counted."""
+    margin: Annotated[Share | None, UNLESS_SET] = None
+    """Runs are added until the forecast's 90% range is within this share of the loss, as 0.03 or 3%."""
+    spend: Annotated[Budget | None, UNLESS_SET] = None
+    """With `margin`: the most that the whole study may cost."""
+
+    @model_validator(mode="after")
+    def _knows_when_to_stop(self) -> Self:
+        if (self.margin is None) != (self.spend is None):
+            raise ValueError("margin and spend go together: runs are added until the study reaches either")
+        return self
 
     @property
     def limits(self) -> dict[str, Any]:
@@ -109,6 +125,11 @@ class IsoFlopDesign(Design):
     @property
     def n_runs(self) -> int:
         return len(self.budgets) * self.sizes * self.seeds
+
+
+def least_mixtures(coefficients: int) -> int:
+    """For a mixing law: so many that a backtest which hides a tenth leaves two more than it has coefficients."""
+    return -(-(coefficients + 2) * 10 // 9)
 
 
 @design_kinds.register

@@ -73,6 +73,7 @@ FAMILIES: dict[str, Family] = {
 _WITHOUT_EFFECT = re.compile(
     r"_.*|\w+_token_id|transformers[_.].*|unsloth_.*|torch_dtype|use_cache|pretraining_tp|is_llama_config|return_dict"
     r"|output_(router_logits|attentions|hidden_states)|(max|min)_length|id2label|label2id|problem_type|attn_implementation"
+    r"|do_sample|temperature|top_[kp]|repetition_penalty|num_beams|max_new_tokens"
 )
 _ONLY_AT: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -109,8 +110,8 @@ def as_our_fields(given: Mapping[str, Any], ours: Collection[str], folder: Path 
     if (experts := keys.pop("num_local_experts", None)) is not None:
         keys.setdefault("num_experts", experts)
     keys = {**family.defaults, **family.fixed, **_with_rope(keys), "family": name}
-    if keys.get("dtype") == "float16":
-        raise ValueError("dtype: float16 is not supported; use bfloat16 or float32")
+    if keys.get("dtype") == "float16":  # how its weights are stored; nothing here computes in that
+        del keys["dtype"]
     if family.has_experts and (width := keys.pop("intermediate_size", None)) is not None:
         keys.setdefault("moe_intermediate_size", width)  # Qwen3's is for dense layers, of which it has none
     keys = _with_windows(keys, name)
@@ -161,7 +162,8 @@ def _with_rope(keys: dict[str, Any]) -> dict[str, Any]:
 def _with_windows(keys: dict[str, Any], name: str) -> dict[str, Any]:
     """Our `long_window_layers` are those that ignore the sliding window."""
     kinds, first = keys.pop("layer_types", None), keys.pop("max_window_layers", 28)
-    if not keys.pop("use_sliding_window", not name.startswith("qwen")) or keys.get("sliding_window") is None:
+    is_used = keys.pop("use_sliding_window", not name.startswith("qwen")) and FAMILIES[name].windows != "never"
+    if not is_used or keys.get("sliding_window") is None:
         return keys | {"sliding_window": None}
     if FAMILIES[name].windows != "later layers":
         return keys | {"layer_types": kinds if kinds and kinds != ["sliding_attention"] * len(kinds) else None}

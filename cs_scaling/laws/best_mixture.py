@@ -1,6 +1,7 @@
 """The best data mixture for a big run, from small runs on many mixtures and a ladder on one of them."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,8 @@ from cs_scaling.laws.display import Displayed
 from cs_scaling.laws.forecast_result import Forecast
 from cs_scaling.laws.forecasting import forecast
 from cs_scaling.laws.members import Z_90
-from cs_scaling.laws.mixture_table import ladder_rows, mixture_groups, proxy_rows, scale_groups, weights_of
+from cs_scaling.laws.mixture_screening import small_runs
+from cs_scaling.laws.mixture_table import ladder_rows, mixture_groups, scale_groups, weights_of
 from cs_scaling.laws.mixtures import MixingLaws
 from cs_scaling.laws.repeats import CHEAP_EPOCHS
 from cs_scaling.laws.screening import Exclusion, TooFewRunsError, usable
@@ -69,12 +71,16 @@ class BestMixture(Displayed):
     @property
     def sentences(self) -> list[str]:
         best, gains = self.mixtures.loc["best"], self.mixtures["gain"].drop("best")
+        sizes = [
+            f"{format_count(self.runs[name].median())} {name}" for name in ("params", "tokens") if name in self.runs
+        ]
         shares = sorted(self.weights.items(), key=lambda pair: -pair[1])
         return [
             f"The best mixture for {' and '.join(self.targets)} is "
             f"{', '.join(f'{100 * weight:.3g}% {name}' for name, weight in shares if weight)}.",
-            f"At the size and length of these runs, expect a loss of {best['loss']:.4g} (90% range {best['low']:.4g} "
-            f"to {best['high']:.4g}): {' and '.join(_than(name, gain) for name, gain in gains.items())}.",
+            f"In runs like these {len(self.runs):,}{' of ' * bool(sizes)}{' and '.join(sizes)}, expect a loss of "
+            f"{best['loss']:.4g} (90% range {best['low']:.4g} to {best['high']:.4g}): "
+            f"{' and '.join(_than(name, gain) for name, gain in gains.items())}.",
             f"Held-out mixtures were predicted with a mean error of {self.backtest['error'].abs().mean():.2%}, and a "
             f"rank correlation of {self.rank_correlation:.3f}.",
         ]
@@ -127,8 +133,9 @@ def best_mixture(
     finished = usable(runs, list(shares))
     if finished.rows.empty:
         raise TooFewRunsError(f"{origin(runs).source}: no run is usable. Rows left out: {finished.reasons(3)}.")
-    selection = finished.without(~proxy_rows(finished.rows), "it has another size or length than most mixtures")
-    laws = MixingLaws.fit(selection.rows, weights_of(selection.rows), shares)
+    selection = small_runs(finished, list(shares))
+    with selection.explaining_exclusions():
+        laws = MixingLaws.fit(selection.rows, weights_of(selection.rows), shares)
     sizes = _source_sizes(runs, laws.weights.columns, source_tokens or {})
     ladder = None if budget is None else _ladder(finished.rows, shares)
     length = 0.0 if tokens is None else positive("tokens", tokens, "300B")
@@ -136,8 +143,9 @@ def best_mixture(
         length = forecast(ladder, budgets=budget, **(limits or {})).predictions["tokens"].item()
     most = _most_weights(sizes, length, epochs)
     best, is_near = laws.best(most.to_numpy())
+    usual = {"uniform": pd.Series(1.0, sizes.index), "natural": sizes}
     compared = pd.DataFrame(
-        {"best": _rounded(best, most), "uniform": 1 / len(best), "natural": sizes / sizes.sum()}
+        {"best": _rounded(best, most)} | {n: _as_tried(w, laws.weights) for n, w in usual.items()}
     ).T.dropna()
 
     def predicted(weights: pd.DataFrame) -> pd.DataFrame:
@@ -163,6 +171,10 @@ def _shares(runs: pd.DataFrame, targets: Targets) -> dict[str, float]:
     weights: dict[str, float] = {}
     for name, weight in given.items():
         column = f"loss.{name}" if f"loss.{name}" in runs and name not in runs else column_name(runs, name)
+        if re.search(r"(^|[\W_])(acc|acc_norm|accuracy)$", column, re.IGNORECASE):
+            raise InputError(
+                f"--target {name}: a target is a loss, which is lowered. Give the benchmark's bpb instead."
+            )
         weights[column] = weights.get(column, 0) + positive(f"The weight of {name}", weight, "2")
         if is_sweep(runs) and (own := f"{column.partition('.')[0]}.mixture") in runs and runs[column].equals(runs[own]):
             raise InputError(
@@ -196,6 +208,13 @@ def _most_weights(sizes: pd.Series, tokens: float, epochs: float | None) -> pd.S
             f"has {format_count(tokens)}. Add data, or give --max-epochs {math.ceil(tokens / sizes.sum())} or more."
         )
     return most
+
+
+def _as_tried(weights: pd.Series, tried: pd.DataFrame) -> pd.Series:
+    """A source that has one weight in all runs keeps it, and the others share the rest in these proportions."""
+    is_held = tried.std() < 1e-6
+    rest = (1 - tried.mean()[is_held].sum()) * weights / weights[~is_held].sum(skipna=False)
+    return rest.mask(is_held, tried.mean())
 
 
 def _rounded(weights: pd.Series, most: pd.Series) -> pd.Series:

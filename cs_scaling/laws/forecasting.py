@@ -27,12 +27,14 @@ from cs_scaling.laws.forms import make_form
 from cs_scaling.laws.forms.base import Formula
 from cs_scaling.laws.forms.curves import Power
 from cs_scaling.laws.forms.surfaces import Overtraining
-from cs_scaling.laws.grouping import collinear, varies_experts
+from cs_scaling.laws.grouping import collinear, count_levels, varies_experts
 from cs_scaling.laws.members import Member
+from cs_scaling.laws.mixture_table import ladder_rows, varies_mixture
 from cs_scaling.laws.prior import LEAST_PARAMS
 from cs_scaling.laws.score_table import ScoreTable
 from cs_scaling.laws.scores import Fitted, forecast_score
-from cs_scaling.laws.screening import TooFewRunsError, loss_runs, without_diverged
+from cs_scaling.laws.screening import Selection, TooFewRunsError, list_rows, loss_runs, without_diverged
+from cs_scaling.laws.seeds import SAME_SIZE
 from cs_scaling.laws.tables.runs import Table, at_one_length, gives_lengths, load_runs, origin
 from cs_scaling.laws.targets import are_budgets, load_targets, only_length
 
@@ -76,7 +78,7 @@ def forecast(
     targets = None if at is None else load_targets(at, columns, only_length(runs))
     asked = [] if budgets is None else as_budgets(budgets)
     also = ["experts"] * (varies_experts(runs) and (law is None or "experts" in make_form(law, {}).inputs))
-    selection = without_diverged(loss_runs(at_one_length(runs) if also else runs, also))
+    selection = _select(at_one_length(runs) if also else runs, also)
     rows = selection.rows
     cost = CostModel().limited(inference_tokens, None, max_params, max_params_total)
     data = None if unique_tokens is None else positive("unique_tokens", unique_tokens, "1e11")
@@ -100,6 +102,26 @@ def forecast(
         unique[:first_budget] = result.data_for(targets)
     warnings = forecast_warnings(result, result.predictions[first_budget:], unique)
     return replace(result, warnings=(*selection.warnings, *warnings, *(scored.warnings() if scored else ())))
+
+
+def _select(runs: pd.DataFrame, also: Sequence[str]) -> Selection:
+    """In a study of mixtures, only the ladder. Among experts, only those that enough runs show the effect of."""
+    ladder = Selection(runs)
+    if varies_mixture(runs):
+        ladder = ladder.without(~ladder_rows(runs), "it is on another mixture than the ladder's")
+        ladder = ladder.warn("The forecast is for the mixture that has most sizes and lengths. `mix` finds the best.")
+    selection = without_diverged(loss_runs(ladder.rows, also))
+    selection = Selection(
+        selection.rows, (*ladder.excluded, *selection.excluded), (*ladder.warnings, *selection.warnings)
+    )
+    if also and varies_experts(rows := selection.rows):
+        others = rows["experts"] != rows["experts"].mode()[0]
+        if count_levels(rows["params"][others], SAME_SIZE) < 3:
+            return selection.without(others, "too few runs have its number of experts").warn(
+                f"Runs with another number of experts than most are left out, in {list_rows(rows.index[others] + 1)}. "
+                "To choose a number, train 3 sizes with it."
+            )
+    return selection
 
 
 def fit_ensemble(rows: pd.DataFrame, law: str | Callable[..., Any] | None = None) -> Fitted:

@@ -47,25 +47,19 @@ def mixture_groups(weights: pd.DataFrame) -> np.ndarray:
 
 
 def scale_groups(runs: pd.DataFrame) -> np.ndarray:
-    """A label for each size and length, of those two that the table has."""
-    return joint_groups(
-        np.zeros(len(runs), int), *(levels(runs[name], 0.01) for name in ("params", "tokens") if name in runs)
-    )
+    """A label for each size and length, of those two that the table has. A larger one has a higher label."""
+    labels = (levels(runs[name], tolerance) for name, tolerance in (("params", 0.01), ("tokens", 0.07)) if name in runs)
+    return joint_groups(np.zeros(len(runs), int), *labels)
 
 
-def _commonest(groups: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Marks the group in which the other label has most values."""
-    return groups == pd.Series(others).groupby(groups).nunique().idxmax()
-
-
-def proxy_rows(runs: pd.DataFrame) -> np.ndarray:
-    """Marks the runs of the size and length at which most mixtures were tried."""
-    return _commonest(scale_groups(runs), mixture_groups(weights_of(runs)))
+def commonest(groups: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Marks the group in which the other label has most values; of equals, the one with the highest label."""
+    return groups == pd.Series(others).groupby(groups).nunique()[::-1].idxmax()
 
 
 def ladder_rows(runs: pd.DataFrame) -> np.ndarray:
     """Marks the runs of the mixture that was trained at most sizes and lengths."""
-    return _commonest(mixture_groups(weights_of(runs)), scale_groups(runs))
+    return commonest(mixture_groups(weights_of(runs)), scale_groups(runs))
 
 
 def varies_mixture(runs: pd.DataFrame) -> bool:

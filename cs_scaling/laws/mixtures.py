@@ -1,6 +1,5 @@
 """Mixing laws for a weighted mean of validation losses: their fit, their backtest, and the mixture that they favour."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from cs_scaling.config.design import least_mixtures
 from cs_scaling.laws.ensemble import EnsembleConfig
 from cs_scaling.laws.forms.base import Arrays, Estimate
 from cs_scaling.laws.forms.mixing import Mixing
@@ -21,12 +21,6 @@ from cs_scaling.laws.tables.runs import origin
 FOLDS = 10
 NEAR = 0.9
 """The best mixture lies no further from the middle of those tried than this share of them do."""
-_SPARE_MIXTURES = 2
-
-
-def least_mixtures(coefficients: int) -> int:
-    """So that each fold of the backtest leaves more mixtures than the law has coefficients."""
-    return math.ceil((coefficients + _SPARE_MIXTURES) * FOLDS / (FOLDS - 1))
 
 
 @dataclass(frozen=True, eq=False)

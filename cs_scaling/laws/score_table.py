@@ -10,11 +10,11 @@ import pandas as pd
 from cs_scaling.errors import InputError
 from cs_scaling.io.decimals import to_numbers
 from cs_scaling.laws.grouping import related_groups
-from cs_scaling.laws.screening import list_rows
 from cs_scaling.laws.tables.columns import find_column
 from cs_scaling.laws.tables.runs import column_name, origin, require
 
 ACCURACY = re.compile(r"(?P<task>.+[._/ ])(acc|acc_norm|accuracy)", re.IGNORECASE)
+_A_LOSS = re.compile(r"(^|[\W_])(bpb|loss|nll|ppl)$", re.IGNORECASE)
 _LEAST_CHECKPOINTS, _AVERAGED, _END = 6, 5, 0.1
 """A run with so many rows is a curve. Its final values are the mean of its last few, within this share of its end."""
 _MOST_POINTS = 5000
@@ -33,30 +33,42 @@ class ScoreTable:
     is_error: bool
     finals: pd.DataFrame
     points: pd.DataFrame
+    odd_rows: pd.Index
+    """Those whose score is left out."""
 
     @classmethod
     def of(cls, runs: pd.DataFrame, score: str, via: str | None) -> Self:
         """Without `via`, a score such as `copa.acc` goes through `copa.bpb`, if the table has that."""
         score, source = column_name(runs, score), origin(runs).source
-        via = column_name(runs, via) if via else _beside(runs, score, "bpb")
-        if score in ("loss", via):
-            raise InputError(f"--score {score}: that is a loss. Name a column of accuracies, or leave --score out.")
-        runs = runs.assign(
-            **{name: to_numbers(runs[name], f"{source}, column {name!r}") for name in (score, via) if name}
-        )
+        if score in ("loss", via) or _A_LOSS.search(score):
+            raise InputError(
+                f"--score {score}: that is a loss. Name a column of accuracies, or give it as --column loss={score}."
+            )
+        runs = _with_numbers(runs, score)
+        if via:
+            runs = _with_numbers(runs, via := column_name(runs, via))
+            if not (runs[via] > 0).any():
+                raise InputError(
+                    f"{source}: {via} has no number above 0. --via takes a loss, so negate a log-likelihood."
+                )
+        elif via := _beside(runs, score, "bpb"):
+            runs = _with_numbers(runs, via)
+            via = via if (runs[via] > 0).sum() > runs[score].count() / 2 else None
         runs = runs.assign(loss=runs[via]) if via and "loss" not in runs else runs
         require(runs, ["loss", "params", "tokens"])
-        values = runs[score]
-        if values.isna().all() or len(wild := runs.index[values.abs() > 100]):
-            found = "no numbers" if values.isna().all() else f"a value beyond 100 in {list_rows(wild + 1)}"
-            raise InputError(f"{source}: {score} has {found}. A score is a fraction or a percent.")
-        top = 100.0 if values.max() > 1 else 1.0
-        is_error = bool(re.search(r"(^|[\W_])err", score, re.IGNORECASE))
-        runs = runs.assign(accuracy=1 - values / top if is_error else values / top)
+        if not abs(usual := runs[score].median()) <= 100:
+            raise InputError(
+                f"{source}: {score} has {f'values such as {usual:g}' if np.isfinite(usual) else 'no numbers'}. A "
+                "score is a fraction or a percent."
+            )
+        top = 100.0 if (runs[score] > 1).sum() > max(1, 0.1 * runs[score].count()) else 1.0
+        is_error = not ACCURACY.fullmatch(score) and bool(re.search(r"(^|[\W_])err", score, re.IGNORECASE))
+        accuracy = 1 - runs[score] / top if is_error else runs[score] / top
+        odd = _failed_scorings(accuracy, runs["loss"])
+        runs = runs.assign(accuracy=accuracy.mask(odd))
         via = None if via is None or runs[via].equals(runs["loss"]) else via
-        return cls(
-            score, via, top, is_error, *_finals_and_points(runs, [score, "accuracy", "loss", *filter(None, [via])])
-        )
+        finals, points = _finals_and_points(runs, [score, "accuracy", "loss", *filter(None, [via])])
+        return cls(score, via, top, is_error, finals, points, runs.index[odd])
 
     def as_score(self, accuracy: np.ndarray) -> np.ndarray:
         return self.top * (1 - accuracy if self.is_error else accuracy)
@@ -65,6 +77,19 @@ class ScoreTable:
         """The benchmark's `chance` or its number of `items`, which a sweep's table has."""
         column = _beside(self.finals, self.score, name)
         return float(pd.to_numeric(self.finals[column], errors="coerce").max()) if column else None
+
+
+def _with_numbers(runs: pd.DataFrame, column: str) -> pd.DataFrame:
+    return runs.assign(**{column: to_numbers(runs[column], f"{origin(runs).source}, column {column!r}")})
+
+
+def _failed_scorings(accuracy: pd.Series, loss: pd.Series) -> pd.Series:
+    """Marks what is no accuracy, or is far below that of the next few runs with a higher loss."""
+    possible = accuracy.between(-0.5, 1)
+    ordered = accuracy[possible][loss[possible].sort_values(ascending=False).index]
+    shortfall = ordered.rolling(5, min_periods=2).median().shift() - ordered
+    too_low = shortfall > max(0.1, 8 * ordered.diff().abs().median())
+    return (accuracy.notna() & ~possible) | too_low.reindex(accuracy.index, fill_value=False)
 
 
 def _beside(runs: pd.DataFrame, score: str, ending: str) -> str | None:

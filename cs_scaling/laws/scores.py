@@ -13,7 +13,7 @@ from cs_scaling.laws.grouping import related_groups
 from cs_scaling.laws.members import Z_90
 from cs_scaling.laws.score_map import LEAST_POINTS, ScoreMap
 from cs_scaling.laws.score_table import ScoreTable
-from cs_scaling.laws.screening import TooFewRunsError, finished_runs
+from cs_scaling.laws.screening import TooFewRunsError, finished_runs, list_rows
 from cs_scaling.laws.tables.runs import origin
 
 if TYPE_CHECKING:
@@ -122,6 +122,8 @@ class ScoreForecast:
 
     def warnings(self) -> Iterator[str]:
         score, via = self.table.score, self.table.via
+        if len(odd := self.table.odd_rows):
+            yield f"{score} in {list_rows(odd + 1)} is out of range, or far below that of weaker runs, and is left out."
         if self.is_at_chance:
             instead = f"Go by {via}, which is forecast as `via`" if via else "Give --via the task's bits per byte"
             yield (
@@ -140,6 +142,7 @@ class ScoreForecast:
         return {
             "column": self.table.score,
             "via": self.table.via,
+            "read_as": ("error" if self.table.is_error else "accuracy") + (", in percent" * (self.table.top > 1)),
             "at_chance": self.is_at_chance,
             "ways": ways,
             "noise": noise,

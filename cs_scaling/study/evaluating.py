@@ -48,6 +48,7 @@ def evaluate(
 
     `benchmarks` is a JSON Lines file, a list of them, or a mapping from names to them. Gives a row for each run that
     was scored. The columns also join each sweep's results.csv and report, and a file is scored only once for each run.
+    With `shots`, a name ends as in `copa_5shot`.
     """
     with live_display(progress, lambda message: warnings.warn(message, stacklevel=5)) as display:
         return evaluate_runs(runs, benchmarks, shots, display).runs
@@ -69,6 +70,8 @@ def evaluate_runs(runs: str | os.PathLike[str], given: GivenBenchmarks, shots: i
             (stored := store.sweep(plan.name)).add_evaluations(scores)
             stored.save_results(csv_text(runs_table(sweep_status(plan.runs, store).runs, stored.evaluations())))
         for row in (each.row() for each in chosen if each.run.info.run_id in scores):
+            if own := [name for name, value in scores[str(row["run_id"])].items() if row.get(name, value) != value]:
+                said.append(f"The grid of {plan.name} has another {own[0]}, which its table keeps. Give NAME=FILE.")
             shown = {name: row.get(name) for name in ("run_id", "params", "tokens", "loss")}
             rows.append({"sweep": plan.name, **shown, **scores[str(row["run_id"])]})
         failed, found = failed + failures, found + said
@@ -82,7 +85,7 @@ def evaluate_runs(runs: str | os.PathLike[str], given: GivenBenchmarks, shots: i
 def _checked(given: GivenBenchmarks, shots: int) -> tuple[Benchmark, ...]:
     try:
         found = TypeAdapter(Benchmarks).validate_python(given, context={"folder": Path.cwd()})
-        found = tuple(each if each.shots else each.replace(shots=shots) for each in found)
+        found = tuple(each.replace(name=f"{each.name}_{shots}shot", shots=shots) if shots else each for each in found)
     except ValueError as error:
         raise refusal([problem.at("") for problem in explain(error, Benchmark, {})]) from None
     if not found:

@@ -37,6 +37,8 @@ USUAL_SHARE, LARGEST_SHARE = 0.05, 0.25
 """Of the budget, what a study costs by default: the first, or up to the second where that buys too small a ladder."""
 SMALL_STUDY_FLOPS = 2e12
 BYTES_PER_TOKEN = 4
+FIRST_SHARE = 1 / 9
+"""Of what may be spent, for a study that can stop early: two more rounds then use the rest."""
 _PRICINGS = 8
 
 
@@ -75,18 +77,22 @@ def plan(
     devices: int | None = None,
     days: float | None = None,
     spend: float | str | None = None,
+    margin: float | str | None = None,
     out: str | os.PathLike[str] = DEFAULT_ROOT,
 ) -> PlannedStudy:
     """Write the grid file of a study for a big run of `budget`, in FLOPs or as "2000 H100-hours", and price it.
 
-    `data` is text or token files; by default, Python's standard library. The study costs at most `spend`. `days` is
-    how long the big run may take. `model` is the kind of one of `plugins`, a config.json whose family is scaled down,
-    or a mapping such as {"num_experts": 8}. Nothing is tokenized or trained, and nothing is written under `out`.
+    `data` is text or token files; by default, Python's standard library. The study costs at most `spend`; with a
+    `margin`, such as "3%", it starts small, and stops once its range is that narrow. `days` is how long the big run may
+    take. `model` is the kind of one of `plugins`, a config.json whose family is scaled down, or a mapping such as
+    {"num_experts": 8}. Nothing is tokenized or trained, and nothing is written under `out`.
     """
     flops, store, file = parse_budget(budget), Store(out), typed_path(path)
     usual = max(USUAL_SHARE * flops, min(LARGEST_SHARE * flops, SMALL_STUDY_FLOPS))
     allowed = usual if spend is None else parse_budget(spend, "--spend")
-    target = _checked(Target, {"budget": flops, "days": days})
+    target = _checked(
+        Target, {"budget": flops, "days": days} | ({"margin": margin, "spend": allowed} if margin else {})
+    )
     execution = _execution(target, device or device_in(budget), devices)
     source = _data_source(data, tokenizer, vocab_size, flops)
     facts = peek_corpus(data_config := _checked(DataConfig, source), store.data)
@@ -96,6 +102,8 @@ def plan(
     for module in modules:
         import_plugin(module, Path.cwd())
     fields, aim = _model_fields(model), allowed / 1.01  # whole steps move each run's cost a little
+    if target.margin:  # a first ladder, to which the sweep adds what the margin needs
+        aim = min(aim, max(FIRST_SHARE * aim, 1.05 * search.cheapest(SOUND).flops))
     for _ in range(_PRICINGS):  # the search counts our transformer's FLOPs, and another model's may be more
         if (ladder := search.best(flops, aim)) is None:
             raise InputError(_too_little(search, flops, allowed, spend is not None))
@@ -107,14 +115,14 @@ def plan(
     else:
         raise InputError(f"No ladder of this model was found within {format_flops(allowed)} FLOPs. Raise --spend.")
     largest = max(run.info.flops for run in cost.plan.runs)
-    margin = expected_margins(flops / largest)
-    notes = tuple(_notes(target, ladder.design, cost, flops / largest, margin, params))
+    expected = expected_margins(flops / largest)
+    notes = tuple(_notes(target, ladder.design, cost, flops / largest, expected, params))
     unique = facts.epoch_tokens or checks.text_bytes(data_config) / (1 if facts.vocab_size <= 257 else BYTES_PER_TOKEN)
     warnings = [*facts.warnings, *_warnings(search, ladder, flops / (6 * params), unique, cost, target)]
     save_grid(file, "".join(f"# {note}\n" for note in notes[:3]) + body)
     seconds = cost.time.seconds if cost.time else 0.0
     runs = len(cost.plan.runs)
-    return PlannedStudy(file, flops, runs, cost.flops_shared, seconds, flops / largest, margin, notes, (*warnings,))
+    return PlannedStudy(file, flops, runs, cost.flops_shared, seconds, flops / largest, expected, notes, (*warnings,))
 
 
 def _checked(kind: Any, given: dict[str, Any]) -> Any:
@@ -208,6 +216,7 @@ def _grid_text(
     spend: float,
 ) -> str:
     design, days = ladder.design, f", days: {target.days:g}" if target.days else ""
+    stop = f", margin: {target.margin:g}, spend: {format_flops(spend, 6)}" if target.margin else ""
     shortest = min(design.tokens or [design.params[0] * min(design.tokens_per_param)])
     lengths = ("tokens", design.tokens) if design.tokens else ("tokens_per_param", design.tokens_per_param)
     on_a_cpu = find_hardware(execution, dry_run=True).platform == "cpu"
@@ -216,7 +225,10 @@ def _grid_text(
         model = {"dtype": "bfloat16"} | model
     lines = [
         (f"plugins: {_flow(plugins)}" if plugins else "", ""),
-        (f"target: {{budget: {format_flops(target.budget, 6)}{days}}}", "the big run; the sweep ends with its config"),
+        (
+            f"target: {{budget: {format_flops(target.budget, 6)}{days}{stop}}}",
+            "the big run; the sweep ends with its config",
+        ),
         (
             f"recipe: {search.recipe.name}",
             "shape, optimizer, learning rate, batch, warmup; base overrules it",
@@ -264,6 +276,10 @@ def _notes(
         f"The forecast will reach {reach:,.0f} times its largest run. Expect a 90% range of ±{margin[0]:.1%} to "
         f"±{margin[1]:.1%} of the loss, or more if the runs are noisy."
     )
+    if target.margin and target.spend:
+        yield (
+            f"The sweep then adds runs until that is ±{target.margin:.1%}, or it has cost {format_flops(target.spend)}."
+        )
     if cost.time:
         yield f"The study takes {cost.time}. That rests on {cost.time.basis}."
     hardware, tokens = cost.plan.hardware, target.budget / (6 * params)

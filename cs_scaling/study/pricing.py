@@ -30,7 +30,7 @@ class Price:
     flops_shared: float
     """Of every run, with common steps trained once. `status.flops_left` is the same, less what the store holds."""
     flops_cap: float | None
-    """Where tuning may add runs, the most that the sweep can then cost."""
+    """Where tuning or a margin may add runs, the most that the sweep can then cost."""
     time: Time | None
     memory_bytes: float
     """Of the largest run, on each of its devices."""
@@ -49,12 +49,16 @@ def price(grid: Grid, store: Store) -> Price:
     study = Study(grid, store, dry_run=True)
     status, plan, runner = study.catch_up(), study.plan, study.runner
     weak = () if grid.file.forecast else checks.weak_design(plan.runs)
+    caps = [
+        grid.file.tune.max_flops if grid.file.tune and study.is_tuning else None,
+        plan.target.spend if plan.target else None,
+    ]
     return Price(
         plan,
         status,
         sum(run.info.flops for run in plan.runs),
         flops_to_finish(plan.runs, {}),
-        grid.file.tune.max_flops if grid.file.tune and study.is_tuning else None,
+        max(filter(None, caps), default=None) if study.may_grow else None,
         estimate_time(plan, status, store),
         max(run.info.memory_bytes for run in plan.runs),
         *_disk(plan),

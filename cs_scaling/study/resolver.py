@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from cs_scaling.config.base import Whole, omit
 from cs_scaling.config.data import Mixture
-from cs_scaling.config.design import Amount, MixtureDesign, Size
+from cs_scaling.config.design import Amount, MixtureDesign, Size, least_mixtures
 from cs_scaling.config.families import as_our_fields, has_their_keys
 from cs_scaling.config.key_paths import KeyPath, dotted, leaves, look_up, split
 from cs_scaling.config.models import Model, model_kinds
@@ -122,6 +122,10 @@ class Resolver:
             raise refusal(list(error.args)) from None
         except ValueError as error:
             raise self._problem(spec, ("data",), str(error)) from None
+        if len(mixtures) < (least := least_mixtures(1 + len(data.sources))):
+            self.warnings.append(
+                f"To find the best mixture of {len(data.sources)} sources takes design.mixtures: {least} or more."
+            )
         specs = [replace(spec, config=spec.config | {"data": each}) for each in mixtures]
         rungs = points(design.ladder) if design.ladder else []
         proxy = min(rungs, key=lambda rung: (rung.params, -rung.length), default=None)

@@ -15,6 +15,7 @@ from cs_scaling.io.tables import csv_text
 from cs_scaling.store import DEFAULT_ROOT, Plan, Store, SweepStatus, sweep_status
 from cs_scaling.store.status import runs_table
 from cs_scaling.study.checks import collapsed_routers, repeated_data, unlike_scores
+from cs_scaling.study.narrowing import Narrower
 from cs_scaling.study.progress import Display, live_display
 from cs_scaling.study.reporting import Summary, record_forecast, write_sweep_report
 from cs_scaling.study.resolver import Resolver
@@ -38,7 +39,7 @@ class StudyResult:
 
 
 class Study:
-    """`plan` has every run that is known to be wanted. In a tuned study it grows as results come in."""
+    """`plan` has every run that is known to be wanted. Under `tune` or `target.margin` it grows as results come in."""
 
     def __init__(
         self, grid: Grid, store: Store, dry_run: bool = False, progress: Callable[[str, float], None] | None = None
@@ -47,12 +48,14 @@ class Study:
         self.runner = make_runner(grid, store, dry_run, progress)
         self._resolver = Resolver(grid, self.runner)
         requests = self._resolver.resolve_grid()
-        self.plan = self._plan_of([spec for _, specs in requests for spec in specs])
+        self._specs = [spec for _, specs in requests for spec in specs]
+        self.plan = self._plan_of(self._specs)
         self._tuner = Tuner(grid.file.tune, self._resolver, self.runner, requests) if grid.file.tune else None
-        if self._tuner:
-            self.plan = replace(self._plan_of(self._tuner.specs), tuning_unfinished=True)
+        self._narrower = Narrower(grid, self.runner) if grid.file.target and grid.file.target.margin else None
         self.is_tuning = self._tuner is not None
-        """Whether the plan may still grow."""
+        self.may_grow = bool(self._tuner or self._narrower)
+        if self.may_grow:
+            self.plan = replace(self._plan_of(self._tuner.specs) if self._tuner else self.plan, tuning_unfinished=True)
 
     def run(self, display: Display, fail_fast: bool = False) -> StudyResult:
         """Train what the store lacks, and write the table and the report. Ctrl-C leaves the table of what is done."""
@@ -75,20 +78,25 @@ class Study:
             return StudyResult(launched, runs, write_sweep_report(self.store, self.plan, launched.status, forecast))
 
     def catch_up(self) -> SweepStatus:
-        """Extend the plan until it has runs that the store lacks, or tuning is over."""
+        """Extend the plan until it has runs that the store lacks, or can grow no more."""
         status = sweep_status(self.plan.runs, self.store)
         while all(run.result for run in status.runs) and self._extend(status):
             status = sweep_status(self.plan.runs, self.store, status)
         return status
 
     def _extend(self, status: SweepStatus) -> bool:
-        """Add the runs that tuning calls for, now that all have ended, and say whether there are any."""
+        """Add the runs that tuning, and then the target's margin, call for. Says whether there are any."""
+        if not self.may_grow:
+            return False
         if self._tuner and self.is_tuning:
-            self.is_tuning = self._tuner.extend(status)
-            plan = self._plan_of(self._tuner.specs) if self.is_tuning else self.plan
-            unfinished = self.is_tuning or bool(status.counts["failed"])
-            self.plan = replace(plan, warnings=(*plan.warnings, *self._tuner.warnings), tuning_unfinished=unfinished)
-        return self.is_tuning
+            self.is_tuning, self._specs = self._tuner.extend(status), self._tuner.specs
+        self.may_grow = self.is_tuning or bool(self._narrower and self._narrower.extend(self.plan, status))
+        added = self._narrower.specs if self._narrower else []
+        plan = self._plan_of([*self._specs, *added]) if self.may_grow else self.plan
+        said = [warning for each in (self._tuner, self._narrower) if each for warning in each.warnings]
+        unfinished = self.may_grow or bool(status.counts["failed"])
+        self.plan = replace(plan, warnings=tuple(dict.fromkeys([*plan.warnings, *said])), tuning_unfinished=unfinished)
+        return self.may_grow
 
     def _plan_of(self, specs: Sequence[RunSpec]) -> Plan:
         plan = make_plan(self.grid, self.runner, specs)
@@ -119,7 +127,7 @@ class Study:
             )
 
     def _launch_rounds(self, display: Display, fail_fast: bool) -> Launch:
-        """One launch or, in a tuned study, one for each round that the store lacks."""
+        """One launch or, in a study that grows, one for each round that the store lacks."""
         rounds: list[Launch] = []
         while not rounds or self._extend(rounds[-1].status):
             status = self.catch_up()

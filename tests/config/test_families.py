@@ -33,6 +33,11 @@ def test_a_dry_run_gives_the_published_count_pasted_or_by_path(cli, tmp_path, ke
     assert cli("sweep", tmp_path / "grid.yaml", "--dry-run", "--out", tmp_path / "runs")[0] == 0
 
 
+def test_keys_without_effect_change_nothing():
+    idle = {"temperature": 0.6, "dtype": "float16", "sliding_window": 8, "pad_token_id": 0, "_name_or_path": "a"}
+    assert TransformerConfig(**LLAMA, **idle) == TransformerConfig(**LLAMA)
+
+
 def test_the_heads_decide_their_size_unless_it_is_given():
     assert TransformerConfig(**LLAMA).head_dim == 32
     assert (

@@ -104,3 +104,9 @@ def test_the_report_names_the_best_number_of_experts(tmp_path, runs):
     assert "the best of those tried is 16 experts" in write_report(runs, tmp_path / "report.html", budget=1e21)[0]
     page = (tmp_path / "report.html").read_text()
     assert "The best run with each number of experts" in page and "could not be made" not in page
+
+
+def test_a_stray_run_with_experts_is_left_out_of_a_dense_forecast(runs):
+    dense, found = runs[runs["experts"] == 1], forecast(runs[:26], budgets=1e21)
+    assert found.predictions["loss"].item() == forecast(dense, budgets=1e21).predictions["loss"].item()
+    assert "left out, in row 26" in found.warnings[0]

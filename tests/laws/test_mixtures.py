@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cs_scaling import InputError, TooFewRunsError, mix, write_report
+from cs_scaling import InputError, TooFewRunsError, forecast, mix, write_report
 from experiments.beyond_loss import regmix_ranks
+from tests.laws.ladders import ladder
 
 SOURCES = ["weight.web", "weight.code", "weight.math"]
 SIZES = {"web": "100B", "code": "10B", "math": "1B"}
@@ -104,3 +105,37 @@ def test_the_report_of_a_table_of_mixtures_opens_with_the_best(tmp_path):
     )
     page = (tmp_path / "report.html").read_text()
     assert "Data mixtures" in page and "could not be made" not in page
+
+
+def worse(runs, **columns):
+    return runs.assign(**{"loss.web": 3 * runs["loss.web"]}, **columns)
+
+
+@pytest.mark.parametrize(
+    ("others", "reason"),
+    [
+        (lambda runs: worse(runs, tokens=1e8), "it is an earlier checkpoint of its run"),
+        (lambda runs: worse(runs, params=1e5, run=None), "most mixtures have another size or length"),
+        (lambda runs: worse(runs, lr=0.1, run=None), "most mixtures have another rate or batch size"),
+        (lambda runs: worse(runs[:1], run="again"), "its loss is far above that of like mixtures"),
+    ],
+)
+def test_only_runs_that_differ_in_their_mixture_alone_are_fitted(others, reason):
+    runs = table().assign(run=[f"r{n}" for n in range(30)], params=1e6, tokens=np.linspace(0.97e9, 1.03e9, 30), lr=0.01)
+    found = mix(pd.concat([others(runs), runs], ignore_index=True), "loss.web")
+    assert found.weights == mix(runs, "loss.web").weights and found.excluded[0].reason.startswith(reason)
+    assert "like these 30 of 1M params and 1B tokens" in found.sentences[1]
+
+
+def test_a_source_that_was_never_tried_is_in_no_comparison_and_an_accuracy_is_no_target():
+    found = mix(table().assign(**{"weight.new": 0}), "loss.web")
+    assert found.compared.loc["uniform"].tolist() == pytest.approx([1 / 3, 1 / 3, 1 / 3, 0])
+    with pytest.raises(InputError, match="Give the benchmark's bpb"):
+        mix(table().assign(**{"copa.acc": 0.5}), "copa.acc")
+
+
+def test_a_forecast_of_a_study_of_mixtures_is_that_of_its_ladder():
+    alone = ladder().assign(**dict.fromkeys(SOURCES, 1))
+    others = table().assign(params=2e7, tokens=5e8, loss=lambda runs: 2 * runs["loss.web"])
+    found = forecast(pd.concat([alone, others], ignore_index=True))
+    assert found.predictions["loss"].item() == forecast(alone).predictions["loss"].item() and len(found.excluded) == 30

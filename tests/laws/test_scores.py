@@ -45,7 +45,7 @@ def test_percents_and_errors_give_the_same_answer_in_their_own_terms(found, cli,
     (error,) = json.loads(cli(*arguments, "--json")[1])["predictions"]
     wanted = 100 - 100 * run[["score", "score_high", "score_low"]].to_numpy()
     assert [error["score"], error["score_low"], error["score_high"]] == pytest.approx(wanted, rel=1e-3)
-    assert "The score through own" in cli(*arguments)[1]
+    assert "The score (error, in percent) through own" in cli(*arguments)[1]
 
 
 def test_a_noisier_benchmark_gets_a_wider_range(found):
@@ -81,13 +81,15 @@ def test_at_chance_there_is_no_score_and_bits_per_byte_are_given(columns):
         ({"score": "task.ac"}, "Did you mean 'task.acc'"),
         ({"score": "params"}, "A score is a fraction or a percent"),
         ({"score": "loss"}, "that is a loss"),
+        ({"score": "task.bpb"}, "that is a loss"),
+        ({"score": "task.acc", "via": "negated"}, "negate a log-likelihood"),
         ({"via": "task.bpb"}, "Add --score"),
         ({"score": "few"}, "needs 5 finished runs that have it"),
     ],
 )
 def test_a_column_that_is_no_score_is_refused(options, message):
     with pytest.raises(InputError, match=message):
-        forecast(scored().assign(few=pd.Series([0.3, 0.4])), **options)
+        forecast(scored().assign(negated=-1.0, few=pd.Series([0.3, 0.4])), **options)
 
 
 @pytest.mark.slow
@@ -101,3 +103,17 @@ def test_the_report_has_a_section_on_benchmarks(tmp_path):
     write_report(scored().assign(flat_acc=0.25), tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert "Benchmarks" in page and "still at chance<" in page and "could not be made" not in page
+
+
+@pytest.mark.parametrize("odd", [0, -1, 54])
+def test_one_failed_scoring_is_named_and_left_out(found, odd):
+    runs = scored()
+    runs.loc[24, "task.acc"] = odd
+    spoilt = forecast(runs, BIG, score="task.acc")
+    assert spoilt.predictions["score"].item() == pytest.approx(found.predictions["score"].item(), abs=0.02)
+    assert "task.acc in row 25 is out of range, or far below" in spoilt.warnings[-1]
+
+
+def test_an_accuracy_is_no_error_rate_for_its_task_s_name():
+    runs = scored().rename(columns={"task.acc": "find_errors.acc"})
+    assert forecast(runs, BIG, score="find_errors.acc").to_dict()["score"]["read_as"] == "accuracy"

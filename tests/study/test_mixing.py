@@ -54,6 +54,7 @@ def test_a_design_starts_with_the_base_and_the_uniform_mixture_and_grows_without
     weights = [[run.info.columns[f"weight.{name}"] for name in "abc"] for run in many]
     assert weights[0] == [0.5, 0.25, 0.25] and weights[1] == pytest.approx([1 / 3] * 3)
     assert len(set(map(tuple, weights))) == 9 and [run.key for run in few] == [run.key for run in many[:5]]
+    assert any("design.mixtures: 7 or more" in warning for warning in lawful.plan(study(data, 6)).warnings)
     with pytest.raises(InputError, match="needs data of kind: mixture"):
         lawful.plan(study(lawful.BASE["data"]))
 

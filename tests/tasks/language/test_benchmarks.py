@@ -96,7 +96,9 @@ def test_evaluate_trains_nothing_and_knows_a_file_by_its_content(trained, runs, 
 def test_shots_change_the_score_and_damaged_weights_are_not_trained_again(trained, runs, cli):
     schema = trained[2]["schema"]
     with pytest.warns(UserWarning, match="of its 3 items are longer than seq_len"):
-        assert evaluate(runs, schema, shots=2)["schema.bpb"].item() != expected(trained[1], "schema")["schema.bpb"]
+        assert (
+            evaluate(runs, schema, shots=2)["schema_2shot.bpb"].item() != expected(trained[1], "schema")["schema.bpb"]
+        )
     next(runs.glob("store/*/result/weights/losses.npy")).write_bytes(b"torn")
     status, _, error = cli("evaluate", runs, "--benchmark", schema)
     assert status == 1 and "could not be scored: Its weights are gone or damaged" in error
@@ -109,6 +111,8 @@ def test_every_item_is_checked_before_anything_is_scored_or_trained(trained, run
         evaluate(runs, [trained[2]["schema"], bad])
     with pytest.raises(InputError, match=r"bad\.jsonl, line 8"):
         tiny.sweep(tmp_path / "new", {"benchmarks": {"bad": str(bad)}})
+    with pytest.raises(InputError, match="other columns begin with 'weight'"):
+        evaluate(runs, {"weight": trained[2]["schema"]})
     assert not list(runs.glob("store/*/scores")) and not (tmp_path / "new" / "store").exists()
 
 
