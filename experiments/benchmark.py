@@ -1,6 +1,8 @@
 """Us beside PyTorch, in turns within one run. Use a Linux machine with nothing else going.
 
     python -m experiments.benchmark [steady] [study] [overheads]    # on a CPU; all three take over an hour
+    python -m experiments.benchmark decision                        # what an answer costs; about an hour
+    python -m experiments.benchmark muon                            # beside AdamW, and PyTorch's Muon
     python -m experiments.benchmark experts                         # 8 experts beside a dense model
     python -m experiments.benchmark breakdown                       # where a step's time goes
     python -m experiments.benchmark gpu
@@ -15,7 +17,7 @@ import venv
 from pathlib import Path
 
 from cs_scaling.sweep.hardware import cores
-from experiments.speed import overheads, steady, study
+from experiments.speed import decision, overheads, steady, study
 from experiments.speed.contest import MODES, as_a_worker
 
 ENVIRONMENT = Path(__file__).parent.parent / ".venv-torch"
@@ -40,13 +42,16 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--study-rounds", type=int, default=2)
     parser.add_argument("--study-modes", nargs="+", choices=MODES, default=MODES, help="the rival's; the best counts")
+    parser.add_argument("--keep", type=Path, help="a folder to work in, from which `decision` can go on")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
+        (scratch := (given.keep or Path(folder)).absolute()).mkdir(exist_ok=True)
         parts = {
             "steady": lambda: steady.on_cpu(scratch, torch_python(given.torch), given.rounds, given.shapes),
             "study": lambda: study.on_cpu(scratch, torch_python(given.torch), given.study_rounds, given.study_modes),
             "overheads": lambda: overheads.on_cpu(scratch, given.rounds),
+            "decision": lambda: decision.on_cpu(scratch, torch_python(given.torch)),
+            "muon": lambda: steady.muon(scratch, torch_python(given.torch), given.rounds, given.shapes),
             "experts": lambda: steady.experts(scratch, given.rounds, given.shapes),
             "breakdown": lambda: as_a_worker("breakdown", scratch, cores()[:1]),
             "gpu": lambda: steady.on_gpu(scratch, torch_python(given.torch), given.rounds),

@@ -1,5 +1,6 @@
 """The commands. Each verb is a function of its name in a module of its name, and imports what it needs when run."""
 
+import gc
 import importlib
 import io
 import sys
@@ -47,6 +48,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit: 0 when done, 1 when a run or a write failed, 2 for bad input."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no × or ±
+    gc.set_threshold(50_000)  # importing and planning make many objects, and little garbage
     try:
         make_app()(arguments, prog_name="cs-scaling")
     except (InputError, OSError) as error:

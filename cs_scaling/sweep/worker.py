@@ -1,5 +1,6 @@
 """A worker claims jobs from the store and runs them. `python -m cs_scaling.sweep.worker` reads its spec as JSON."""
 
+import gc
 import importlib
 import math
 import os
@@ -226,6 +227,7 @@ def serve(spec: WorkerSpec, stop: threading.Event) -> bool:
     """Be a worker process: take the spec's cores and import path, and work. An error ends the process."""
     if spec.cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, spec.cores)  # before JAX starts, since it sizes its thread pools by this
+    gc.set_threshold(50_000)  # importing and tracing make many objects, and little garbage
     sys.path += [entry for entry in spec.import_path if entry not in sys.path]
     try:
         return Worker(spec, stop, replaceable=True).work()

@@ -32,7 +32,11 @@ def train(request, runner):
     if len(laps) == 1:
         return train(request | {"config": config | {"steps": 2 * config["steps"]}}, runner)
     (_, began, first), (_, ended, last) = laps[0], laps[-1]
-    return {"steps_per_second": len(folders) * (last.step - first.step) / (ended - began), **outcome.columns}
+    return {
+        "steps_per_second": len(folders) * (last.step - first.step) / (ended - began),
+        **outcome.columns,
+        **outcome.scores,
+    }
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from functools import partial
 
 import numpy as np
@@ -93,16 +94,44 @@ def on_cpu(scratch, python, rounds, names=SHAPES):
         show(f"{name}, our one run against its run on each core", speeds, "one", "each")
 
 
+def with_changes(request, changes):
+    return lambda steps: {"config": assign(request(steps)["config"], (), changes)}
+
+
 def cost_of(changes, scratch, name, rounds):
     """In each round, the time of our step with these changes to its config, over that without. On one core."""
-    plain, ours = requests(SHAPES[name], scratch, "cpu")[0], start_ours(scratch, cores()[:1])
-
-    def changed(steps):
-        return {"config": assign(plain(steps)["config"], (), changes)}
-
-    speeds = take_turns({"plain": ([ours], plain), "changed": ([ours], changed)}, rounds, FIRST_STEPS[name])
-    ours.close()
+    plain = requests(SHAPES[name], scratch, "cpu")[0]
+    with closing(start_ours(scratch, cores()[:1])) as ours:
+        teams = {"plain": ([ours], plain), "changed": ([ours], with_changes(plain, changes))}
+        speeds = take_turns(teams, rounds, FIRST_STEPS[name])
     return np.divide(speeds["plain"], speeds["changed"])
+
+
+def muon(scratch, python, rounds, names):
+    """With a run on each core: Muon beside our AdamW and PyTorch's compiled Muon, and AdamW beside PyTorch's."""
+    for name in names:
+        ours, theirs = requests(SHAPES[name], scratch, "cpu")
+        theirs = partial(theirs, mode="compiled")
+        with ExitStack() as stack:
+
+            def on_each_core(start):
+                return [stack.enter_context(closing(start([core]))) for core in cores()]
+
+            own = on_each_core(partial(start_ours, scratch))
+            teams = {"AdamW": (own, ours), "Muon": (own, with_changes(ours, {"optimizer": {"kind": "muon"}}))}
+            for kind in ("adamw", "as shipped", "float32"):
+                changes = {} if kind == "adamw" else {"muon": kind}
+                request = partial(
+                    lambda steps, theirs, changes: theirs(steps) | changes, theirs=theirs, changes=changes
+                )
+                teams[kind] = on_each_core(partial(start_rival, python)), request
+            speeds = {team: np.array(each) for team, each in take_turns(teams, rounds, FIRST_STEPS[name]).items()}
+        rivals = (f"{spread(speeds['Muon'] / speeds[kind])} its speed {kind}" for kind in ("as shipped", "float32"))
+        print(
+            f"{name}: a Muon step costs {spread(speeds['AdamW'] / speeds['Muon'])} an AdamW step. Beside PyTorch's "
+            f"Muon, {' and '.join(rivals)}. AdamW: {spread(speeds['AdamW'] / speeds['adamw'])} PyTorch's",
+            flush=True,
+        )
 
 
 def experts(scratch, rounds, names):
