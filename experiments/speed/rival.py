@@ -69,7 +69,7 @@ def newton_schulz_in_float32(x, coefficients, steps, eps):
 
 
 def make_muon(model, request):
-    """Its step, compiled, and the parameters that it leaves to AdamW. The rate is constant, so that it compiles once."""
+    """Its compiled step, and the parameters that it leaves to AdamW. A constant rate lets it compile once."""
     if request["muon"] == "float32":
         torch.optim._muon._zeropower_via_newtonschulz = newton_schulz_in_float32
     hidden = [weights for weights in model.blocks.parameters() if weights.ndim == 2]
