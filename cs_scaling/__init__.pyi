@@ -23,6 +23,7 @@ from .config.design import (
 )
 from .config.execution import ExecutionConfig, KeepConfig, MeshConfig, SlurmConfig, WandbConfig
 from .config.families import Proportions
+from .config.init_from import InitFrom
 from .config.models import Model, register_model
 from .config.optimizers import (
     AdafactorConfig,
@@ -50,7 +51,7 @@ from .config.schedules import (
     register_schedule,
 )
 from .config.stages import MomentumRamp, Stage, StagedSchedule
-from .config.training import DivergenceConfig, InitFrom, TrainerConfig, TrainingConfig
+from .config.training import DivergenceConfig, TrainerConfig, TrainingConfig
 from .config.transformer import LogitCap, ModelConfig, TransformerConfig
 from .errors import InputError
 from .laws import NoBestSizeError, TooFewRunsError, audit, compare, fit, forecast, load_law, load_runs

@@ -1,4 +1,4 @@
-"""Time `fit` and `forecast` on Chinchilla's 240 runs, beside the `chinchilla` package.
+"""Time `fit` and `forecast` on Chinchilla's 240 runs and on longer tables, beside the `chinchilla` package.
 
     python -m experiments.fit_speed [--no-rival]
 
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import venv
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,15 +70,26 @@ def enlarged(runs, times):
     return copies * np.exp(np.random.default_rng(0).normal(0, [0.01, 0.01, 0.001], copies.shape))
 
 
+def loss_curves(rows):
+    """Synthetic: 20 runs' checkpoints, with noise on each checkpoint and on each run."""
+    random, run = np.random.default_rng(0), np.arange(rows) % 20
+    params, tokens = 2e7 * 1.25**run, 4e10 * (np.arange(rows) // 20 + 1) / (rows / 20)
+    luck = np.exp(random.normal(0, 0.003, rows) + random.normal(0, 0.003, 20)[run])
+    loss = (1.7 + 420 / params**0.33 + 1100 / tokens**0.31) * luck
+    return pd.DataFrame({"run": [f"run {number}" for number in run], "params": params, "tokens": tokens, "loss": loss})
+
+
 if __name__ == "__main__":
     runs = load_runs(studies_folder() / "chinchilla_epoch.csv", where="outlier == 0")
     calls = {"point fit": lambda table: fit(table, resamples=0), "fit, 1,000 resamples": fit, "forecast": forecast}
-    ours, more = {}, enlarged(runs, 10)
-    for name, call in calls.items():
-        ours[name], tenfold = (seconds(lambda call=call, table=table: call(table)) for table in (runs, more))
-        print(f"{name:22}{ours[name]:7.3f} s; on 2,400 rows {tenfold:7.3f} s ({tenfold / ours[name]:.1f}×)", flush=True)
+    tables = {"240 runs": runs, "2,400 runs": enlarged(runs, 10)}
+    tables |= {f"{rows:,} checkpoints": loss_curves(rows) for rows in (1000, 100_000)}
+    times = {
+        size: {name: seconds(partial(call, table)) for name, call in calls.items()} for size, table in tables.items()
+    }
+    print(pd.DataFrame(times).round(2).to_string(), flush=True)
     print(f"our objective         {huber(fit(runs, resamples=0).coefficients, runs):.9e}", flush=True)
     if "--no-rival" not in sys.argv:
         theirs = rival(runs)
         print(f"chinchilla 0.2.0      {huber(theirs, runs):.9e} in {theirs['seconds']:.1f} s")
-        print(f"our point fit is {theirs['seconds'] / ours['point fit']:,.0f} times faster")
+        print(f"our point fit is {theirs['seconds'] / times['240 runs']['point fit']:,.0f} times faster")

@@ -13,7 +13,7 @@ import typer
 from cs_scaling.cli import make_app
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NAMED_FILE = re.compile(r"# ([\w/]+\.(?:py|yaml))\n")
 
 

@@ -15,6 +15,7 @@ EXPECTED = {
     "3_your_own_loop": (3, ["Equal after a round trip: True", "less than 1", "power:"]),
     "4_comparing_optimizers": (2, ["Compute multipliers by optimizer.kind, against adamw", "bracketed"]),
     "5_your_own_model": (1, ["FLOPs to train on a token", "Compute multipliers by model.kind, against transformer"]),
+    "6_scores_and_mixtures": (2, ["true_score", "The best mixture for loss.web and loss.code", "natural"]),
 }
 
 

@@ -4,17 +4,28 @@ import gc
 import importlib
 import io
 import sys
-from typing import Annotated
+from itertools import chain
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from cs_scaling import __version__
 from cs_scaling.errors import InputError
 
-VERBS = (
-    "plan", "sweep", "status", "fit", "forecast", "audit", "compare", "suggest", "mix", "evaluate", "prepare",
-    "export", "report", "runs", "doctor", "schema", "examples",
-)  # fmt: skip
+VERBS = {
+    "From a budget to the big run": ("plan", "sweep", "status", "export"),
+    "Ask any table of runs": ("forecast", "fit", "compare", "mix", "audit", "report"),
+    "Add to a study": ("suggest", "evaluate", "runs"),
+    "Set up": ("prepare", "doctor", "examples", "schema"),
+}
+
+
+class _VerbsUnderHeadings(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for heading, verbs in VERBS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(f"{verb:8}", self.commands[verb].get_short_help_str(200)) for verb in verbs])
 
 
 def _print_version(asked: bool) -> None:
@@ -32,13 +43,14 @@ def _options(
 def make_app() -> typer.Typer:
     app = typer.Typer(
         help="Train a ladder of small runs, fit a scaling law, and forecast the big run.",
+        cls=_VerbsUnderHeadings,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
     app.callback()(_options)
-    for verb in VERBS:
+    for verb in chain(*VERBS.values()):
         command = getattr(importlib.import_module(f"{__name__}.{verb}"), verb)
         app.add_typer(command, name=verb) if isinstance(command, typer.Typer) else app.command(verb)(command)
     return app

@@ -102,7 +102,10 @@ def _show_costs(price: Price) -> None:
     if price.flops_requested:
         print(f"FLOPs:   {price.status.flops_left:.3g} to spend, for runs worth {price.flops_requested:.3g}.")
         if price.flops_cap:
-            print(f"Tuning:  may add runs, up to {price.flops_cap:.3g} FLOPs in all; they are not priced here.")
+            print(
+                f"Rounds:  tuning or a margin may add runs, up to {price.flops_cap:.3g} FLOPs in all; they are not "
+                "priced here."
+            )
         saving = 1 - price.flops_shared / price.flops_requested
         print(f"Sharing: saves {f'{saving:.0%}' if saving > 1e-6 else 'nothing'}.", *price.obstacles)
     if price.time and price.time.seconds:

@@ -1,5 +1,6 @@
 """`cs-scaling evaluate`."""
 
+import re
 from typing import Annotated
 
 import typer
@@ -22,7 +23,11 @@ def evaluate(
 
     def named(entry: str) -> str | dict[str, str]:
         name, _, path = entry.partition("=")
-        return {"name": name, "path": path} if path and name.isidentifier() and not is_file(location(entry)) else entry
+        return (
+            {"name": name, "path": path}
+            if path and re.fullmatch(r"[\w.-]+", name) and not is_file(location(entry))
+            else entry
+        )
 
     with live_display(True, lambda message: print_warnings([message])) as display:
         found = evaluate_runs(runs, [named(entry) for entry in (*benchmark, *(more or ()))], shots, display)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _LAWS = (
     "chinchilla, overtraining, kaplan, coupled, power, broken, isoflop, envelope, data_constrained, hyperparameters, "
-    "multi_power or downstream."
+    "multi_power, downstream, routed or joint_experts."
 )
 
 

@@ -80,12 +80,10 @@ def forecast(
             raise laws.NoBestSizeError.of(rows, found.no_best_size)
         if write_grid is None:
             return found.to_dict()
-        from cs_scaling.study.big_run import write_big_run
-        from cs_scaling.study.scaling_up import paced, plan_behind
+        from cs_scaling.study.scaling_up import scale_up
 
-        plan, store = plan_behind(rows, recipe)
-        big = write_big_run(found, rows, paced(plan, devices, days), store, budgets[0], write_grid)
-        return found.to_dict() | {"grid": big.to_dict(), "warnings": [*found.warnings, *big.warnings]}
+        big = scale_up(found, rows, budgets[0], write_grid, recipe, devices, days)
+        return found.to_dict() | {"grid": big.to_dict(), "warnings": list(big.warnings)}
 
     tables.print_results(tables.analyse_each(groups, by, analyse), by, as_json, _show)
 

@@ -24,7 +24,7 @@ def mix(
     budget: Annotated[str | None, typer.Option(metavar="B", help="The big run's, if the table has a ladder.")] = None,
     tokens: Annotated[str | None, typer.Option(metavar="COUNT", help="The big run's, in place of a budget.")] = None,
     max_epochs: Annotated[
-        float | None, typer.Option(metavar="N", help="How often it may repeat a source; by default 4.")
+        float | None, typer.Option(metavar="N", help="How often it may repeat a source; usually 4.")
     ] = None,
     source_tokens: Annotated[
         list[str] | None, typer.Option(metavar="SOURCE=COUNT", help="A source's size. Repeatable.")
@@ -42,6 +42,8 @@ def mix(
 
     if recipe and not write_grid:
         raise InputError("--recipe is for --write-grid; add that, or remove it.")
+    if more and (source_tokens or not target):
+        raise InputError(f"{more[0]} follows no flag of its own; write --target or --source-tokens before it.")
     named = [entry if "=" in entry else f"{entry}=1" for entry in (*(target or ["loss"]), *(more or ()))]
     targets = {
         name: tables.amount("--target", text) for name, text in tables.pairs("--target", named, "loss.web=2").items()

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from cs_scaling.cli import tables
 from cs_scaling.cli.output import JsonFlag, print_json, print_warnings
 from cs_scaling.cli.sweep import OutOption, PluginOption
 
@@ -18,7 +19,7 @@ def plan(
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME", help="bytes, bpe, a Hugging Face name or a tokenizer.json.")
     ] = None,
-    vocab_size: Annotated[int | None, typer.Option(metavar="N", help="Of a BPE, or of token files.")] = None,
+    vocab_size: Annotated[str | None, typer.Option(metavar="COUNT", help="Of a BPE, or of token files.")] = None,
     model: Annotated[
         str | None,
         typer.Option(metavar="NAME|PATH", help="A plug-in's kind, a config.json to scale down, or '{num_experts: 8}'."),
@@ -45,7 +46,7 @@ def plan(
         write_grid,
         data=data,
         tokenizer=tokenizer,
-        vocab_size=vocab_size,
+        vocab_size=None if vocab_size is None else round(tables.amount("--vocab-size", vocab_size)),
         model=model,
         plugins=plugin or (),
         device=device,

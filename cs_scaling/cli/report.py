@@ -18,7 +18,7 @@ def report(
         typer.Option(metavar="FILE", help="By default a sweep's own report.html, or TABLE-report.html here."),
     ] = None,
     budget: Annotated[
-        str | None, typer.Option(metavar="B", help="The budget to plan for; by default 10 times the largest run's.")
+        str | None, typer.Option(metavar="B", help="By default the sweep's target, or 10 times the largest run's.")
     ] = None,
     column: tables.ColumnOption = None,
     where: tables.WhereOption = None,

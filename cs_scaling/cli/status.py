@@ -50,7 +50,10 @@ def status(
     ]
     print_table(("sweep", *STATUSES, "time left"), rows)
     for name in tuning:
-        print(f"{name}: tuning is unfinished, and may add runs to these. If the sweep has stopped, run it again.")
+        print(
+            f"{name}: tuning is unfinished, or its margin is not reached, so runs may be added. If the sweep has "
+            "stopped, run it again."
+        )
     for name, its_runs in watched.items():
         for run_id, each in its_runs.items():
             print(f"{name}: {run_id} is {each}")

@@ -14,10 +14,12 @@ from cs_scaling.io.units import format_count
 
 def suggest(
     grid: Annotated[Path, typer.Argument(help="A grid file that has been swept.")],
-    budget: Annotated[str, typer.Option(metavar="B", help="What the next runs may cost together.")],
+    budget: Annotated[str, typer.Option("--spend", "--budget", metavar="B", help="What the next runs may cost.")],
     target: Annotated[
         str | None,
-        typer.Option(metavar="B", help="The big run's budget. By default, 10 times --budget or the largest run."),
+        typer.Option(
+            metavar="B", help="The big run's budget. By default the grid's, or 10 times --spend or the largest run."
+        ),
     ] = None,
     write_grid: Annotated[
         Path | None, typer.Option(metavar="FILE", help="By default NAME-next.yaml, beside the grid.")
@@ -33,7 +35,7 @@ def suggest(
 
     found = suggesting.suggest(
         grid,
-        tables.budget("--budget", budget),
+        tables.budget("--spend", budget),
         write_grid,
         target=None if target is None else tables.budget("--target", target),
         out=out,

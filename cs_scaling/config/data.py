@@ -15,6 +15,8 @@ from cs_scaling.config.base import Config, Count, Location, NonNegative, Text, W
 from cs_scaling.config.kinds import Kinds
 from cs_scaling.io.files import is_url, typed_path
 
+CHEAP_EPOCHS = 4
+"""Muennighoff et al. 2023 found up to about this many epochs nearly as good as fresh data."""
 BYTES = "bytes"
 HELD_OUT = "held_out"
 MAX_VOCAB_SIZE = 2**24

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from cs_scaling.config.base import Config, Count, Whole
+from cs_scaling.config.rope import RopeScaling
 from cs_scaling.io.files import Stamp, read_text, stamp, typed_path
 from cs_scaling.io.json_records import parse_json
 
@@ -88,22 +89,25 @@ _ONLY_AT: dict[str, tuple[object, ...]] = {
     "chunk_size_feed_forward": (0,),
 }
 """Keys whose effect we lack, and the values at which they have none."""
+_BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")
 THEIR_KEYS = {"config", "model_type", "architectures", "hidden_act"}
 
 
-def has_their_keys(given: Mapping[str, Any]) -> bool:
-    return not THEIR_KEYS.isdisjoint(given)
+def has_their_keys(given: Mapping[str, Any], ours: Collection[str] = ()) -> bool:
+    return any(key in given and key not in ours for key in THEIR_KEYS)
 
 
 def as_our_fields(given: Mapping[str, Any], ours: Collection[str], folder: Path | None) -> dict[str, Any]:
     """A model's keys, with those of any config.json made ours. Keys beside `config` overrule its file's."""
-    if not has_their_keys(given):
+    if not has_their_keys(given, ours):
         return dict(given)
     keys = {key: value for key, value in given.items() if key != "config"}
     if (path := given.get("config")) is not None:
         if not isinstance(path, str | Path):
             raise ValueError("config is the path of a config.json; to paste its keys, put them directly under model")
         saved = read_config((folder or Path.cwd()) / typed_path(path))
+        if "rope_scaling" in given and isinstance(gathered := saved.get("rope_parameters"), Mapping):
+            saved = saved | {"rope_parameters": {key: gathered.get(key) for key in _BESIDE_SCALING}}
         keys = {key: value for key, value in saved.items() if key != "dtype"} | keys  # there, how weights are stored
     name = _family_name(keys.pop("model_type", None), keys.pop("architectures", None))
     family = FAMILIES[name]
@@ -115,6 +119,9 @@ def as_our_fields(given: Mapping[str, Any], ours: Collection[str], folder: Path 
     if family.has_experts and (width := keys.pop("intermediate_size", None)) is not None:
         keys.setdefault("moe_intermediate_size", width)  # Qwen3's is for dense layers, of which it has none
     keys = _with_windows(keys, name)
+    if path is not None and given.get("sliding_window") and not keys["sliding_window"]:
+        cure = "remove it" if family.windows == "never" else "add use_sliding_window: true"
+        raise ValueError(f"sliding_window does nothing in this {name} model; {cure}")
     for key, value in keys.items():
         if key not in ours and value is not None and not _WITHOUT_EFFECT.fullmatch(key):
             _refuse_an_effect(key, value, ours)
@@ -148,10 +155,11 @@ def _family_name(model_type: object, architectures: object) -> str:
 def _with_rope(keys: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 gathers the base and the scaling under `rope_parameters`."""
     scaling = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
+    scaling = scaling.in_use() if isinstance(scaling, RopeScaling) else scaling
     if not isinstance(scaling, Mapping) or not isinstance(gathered := keys.pop("rope_parameters", {}) or {}, Mapping):
         raise ValueError("rope_scaling and rope_parameters are mappings, such as {rope_type: linear, factor: 2}")
     scaling = {key: value for key, value in scaling.items() if value is not None}
-    outer = {key: {**gathered, **scaling}.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    outer = {key: {**gathered, **scaling}.get(key) for key in _BESIDE_SCALING}
     scaling = {key: value for key, value in scaling.items() if key not in outer}
     if (kind := scaling.setdefault("rope_type", scaling.pop("type", "default"))) == "yarn":
         scaling.setdefault("original_max_position_embeddings", keys.get("max_position_embeddings"))

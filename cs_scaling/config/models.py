@@ -31,7 +31,6 @@ class Model(Config):
     hidden_size: Count = 128
     """The width of the embedding and of the head."""
     num_hidden_layers: Annotated[Count, Field(le=10_000)] = 4
-    """The module scans over its layers, and recomputes them, when its `Kernels` say so."""
 
     roles: ClassVar[Mapping[str, Role | ParamInfo]] = {}
     """By path or pattern, for parameters whose names and ranks would mislead."""
@@ -106,10 +105,16 @@ class Model(Config):
         return None
 
     def logits(self, vocab_size: int, features: "Array", head_VD: "Array") -> "Array":
-        """Float32 logits, one for each row of the head."""
+        """Float32 logits, one for each row of the head. Rows that only pad the vocabulary are impossible."""
+        import jax.numpy as jnp
+
         from cs_scaling.models.linear import linear
 
-        return linear(features, head_VD.T, "float32")
+        x, rows = self._shaped_logits(linear(features, head_VD.T, "float32")), self.table_rows(vocab_size)
+        return x if rows == len(head_VD) else jnp.where(jnp.arange(len(head_VD)) < rows, x, -1e30)
+
+    def _shaped_logits(self, x: "Array") -> "Array":
+        return x
 
     @property
     def tensor_shards(self) -> int:

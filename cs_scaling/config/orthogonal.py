@@ -167,7 +167,7 @@ class AnvilConfig(Partitioned, _AnvilRule):
     lr_scheduler: ScheduleConfig = WarmupCosineDecay(peak_value=0.023)
     """The learning rate of the hidden matrices."""
     adam_peak_value: NonNegative = 0.008
-    """The peak rate of embedding and head, which follow the same shape."""
+    """The peak rate of embedding, head and routers, which follow the same shape."""
     adam_beta1: BelowOne = 0.5
     """Adam's beta1 for embedding and head."""
     adam_beta2: BelowOne = 0.95

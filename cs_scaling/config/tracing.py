@@ -12,17 +12,17 @@ from flax import nnx
 
 from cs_scaling.models.flat import FlatModule
 from cs_scaling.models.options import ForwardOptions
-from cs_scaling.optim.param_info import ParamInfo, Role
+from cs_scaling.optim.param_info import TABLE_SHARDING, ParamInfo, Role
 from cs_scaling.optim.roles import describe, infer_role
 
 PROBE_VOCAB = 256
 """For what does not depend on the vocabulary."""
-TABLE = (("fsdp", "tensor"), None)
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Buildable(Protocol):
     def build(self, vocab_size: int, rngs: nnx.Rngs) -> nnx.Module: ...
+    def table_rows(self, vocab_size: int) -> int: ...
     def __hash__(self) -> int: ...
 
 
@@ -32,7 +32,9 @@ def flat_module(config: Buildable, vocab_size: int = PROBE_VOCAB) -> FlatModule[
         module: FlatModule[Any] = FlatModule(lambda rngs: config.build(vocab_size, rngs))
     except Exception as error:  # it is the user's own code
         raise ValueError(f"{type(config).__name__}.build failed: {type(error).__name__}: {error}") from error
-    if len(module.shapes.get("head", ())) != 2 or module.shapes["head"][0] < vocab_size:
+    if module.other_state:
+        raise ValueError(f"{module.other_state[0]} is no nnx.Param, and a model may hold no other array or state")
+    if len(module.shapes.get("head", ())) != 2 or module.shapes["head"][0] < config.table_rows(vocab_size):
         raise ValueError(
             f"the module of {type(config).__name__} needs a `head`: an nnx.Param shaped (vocab_size, width)"
         )
@@ -66,7 +68,7 @@ def inferred_infos(config: Buildable, roles: Mapping[str, Role | ParamInfo], sta
 
 def _sharding(info: ParamInfo, shape: tuple[int, ...]) -> tuple[Any, ...]:
     if info.role in ("embedding", "head") and len(shape) == 2:
-        return TABLE
+        return TABLE_SHARDING
     return (*[None] * (len(shape) - 2), "fsdp", None) if info.role == "hidden" else ()
 
 

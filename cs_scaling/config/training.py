@@ -1,24 +1,20 @@
 """The config of one run."""
 
-import re
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
-from cs_scaling.config.base import UNLESS_SET, Config, Count, Fraction, Text, Unhashed, Whole, anchor
+from cs_scaling.config.base import UNLESS_SET, Config, Count, Fraction, Unhashed, Whole
 from cs_scaling.config.benchmarks import Benchmarks
 from cs_scaling.config.data import DataConfig, PythonSource
-from cs_scaling.config.families import has_their_keys
+from cs_scaling.config.init_from import InitFrom, run_alone, with_pretrained_parts
 from cs_scaling.config.models import ModelConfig
 from cs_scaling.config.optimizers import AdamWConfig, OptimizerConfig
 from cs_scaling.config.stages import StagedSchedule
 from cs_scaling.config.transformer import TransformerConfig
-from cs_scaling.io.files import is_file, is_url, typed_path
 
 DEFAULT_SEQ_LEN, DEFAULT_BATCH_SIZE = 128, 16
-RUN_ID = re.compile("r[0-9a-f]{15}")
 
 
 class DivergenceConfig(Config):
@@ -26,61 +22,6 @@ class DivergenceConfig(Config):
 
     factor: Annotated[float, Field(gt=1)] = 2.0
     patience: Count = 10
-
-
-def _id_or_folder(run: str, info: ValidationInfo) -> str:
-    return run if RUN_ID.fullmatch(run) else anchor(run, info)
-
-
-class InitFrom(Config):
-    """The weights that a run starts from. Its length and schedule are its own, and begin at step 0."""
-
-    run: Annotated[Text, AfterValidator(_id_or_folder)]
-    """A run's id in this store, a run's folder, or a Hugging Face model's folder."""
-    step: Count | None = None
-    """A checkpoint that was kept of it, in place of its final weights."""
-    optimizer: Literal["keep", "fresh"] | None = None
-    """Whether the optimizer's moments carry over. By default they do from a checkpoint; final weights have none."""
-    data_position: Literal["keep", "fresh"] = "keep"
-    """Whether the data goes on from where that run was, or from the start of the order."""
-    skip_tokens: Whole = 0
-    """How much further on it goes, as past the batches that caused a spike."""
-
-    @model_validator(mode="after")
-    def _has_moments_to_keep(self) -> Self:
-        if self.optimizer == "keep" and self.step is None:
-            raise ValueError(
-                "final weights come without moments; give the step of a checkpoint in execution.keep.steps"
-            )
-        return self
-
-    @property
-    def keeps_optimizer(self) -> bool:
-        return self.step is not None and self.optimizer != "fresh"
-
-    @property
-    def pretrained(self) -> Path | None:
-        """The folder, if it is a Hugging Face model's."""
-        is_local = not (RUN_ID.fullmatch(self.run) or is_url(self.run))
-        return folder if is_local and is_file((folder := typed_path(self.run)) / "config.json") else None
-
-
-def _run_alone(value: object) -> object:
-    return {"run": value} if isinstance(value, str | Path) else value
-
-
-def with_pretrained_parts(run: Mapping[str, Any], context: Any) -> dict[str, Any]:
-    """A run that starts from a Hugging Face folder has that folder's model and tokenizer, unless it gives its own."""
-    try:
-        folder = InitFrom.model_validate(_run_alone(run["init_from"]), context=context).pretrained
-    except (KeyError, ValueError):  # the field's own check names any fault
-        folder = None
-    parts, model, data = dict(run), run.get("model", {}), run.get("data", {})
-    if folder and isinstance(model, Mapping) and not (has_their_keys(model) or "hidden_size" in model):
-        parts["model"] = {"config": str(folder.absolute()), **model}
-    if folder and isinstance(data, Mapping) and data.get("kind") != "tokens" and is_file(folder / "tokenizer.json"):
-        parts["data"] = {"tokenizer": str(folder.absolute()), **data}
-    return parts
 
 
 class TrainerConfig(Config):
@@ -130,7 +71,7 @@ class TrainingConfig(TrainerConfig):
     """How many tokens of each validation set are scored."""
     benchmarks: Annotated[Benchmarks, Unhashed(), UNLESS_SET] = ()
     """By name, JSON Lines files to be scored on, or mappings with `path` and `shots`. They are no part of the id."""
-    init_from: Annotated[InitFrom | None, BeforeValidator(_run_alone), Unhashed(), UNLESS_SET] = None
+    init_from: Annotated[InitFrom | None, BeforeValidator(run_alone), Unhashed(), UNLESS_SET] = None
     """The run that this one continues. Which run that is enters the id, and where it lies does not."""
 
     _rivals: ClassVar = (("tokens", "steps"), ("batch_size", "batch_tokens"), ("eval_every_steps", "eval_every_frac"))

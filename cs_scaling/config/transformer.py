@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -17,7 +18,7 @@ from cs_scaling.config.rope import RopeScaling
 from cs_scaling.config.stages import StagedSchedule
 from cs_scaling.models.activations import Activations
 from cs_scaling.models.options import Initializer, Span, Spans, mean_keys
-from cs_scaling.optim.param_info import ParamInfo
+from cs_scaling.optim.param_info import TABLE_SHARDING, ParamInfo
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -79,11 +80,11 @@ class TransformerConfig(ExpertFields, Model):
     vocab_size: Annotated[Count, Field(le=2**24)] | None = later(None)
     """By default the data's. A published model often has a few more."""
     family: Annotated[FamilyName | None, Unhashed(), UNLESS_SET] = None
-    """The `model_type` that it came from. It is exported as that."""
+    """The `model_type` that it came from. It is exported as that, if that family has its parts."""
     scaled_from: Annotated[Proportions | None, Unhashed(), UNLESS_SET] = None
     """The shape whose proportions it keeps when it is given another size, as in a ladder and its big run."""
     max_position_embeddings: Annotated[Count | None, Unhashed(), UNLESS_SET] = None
-    """The context that an export states. By default the run's."""
+    """The context that an export states, if it is longer than the run's."""
 
     @model_validator(mode="before")
     @classmethod
@@ -194,16 +195,11 @@ class TransformerConfig(ExpertFields, Model):
         inward = {"query": self.heads * self.head_dim, "key": keys, "value": keys}
         return inward | {"output": self.hidden_size} if self.attention_bias else inward if self.qkv_bias else {}
 
-    def logits(self, vocab_size: int, features: "Array", head_VD: "Array") -> "Array":
-        """Over the padded vocabulary, the padding being impossible."""
+    def _shaped_logits(self, x: "Array") -> "Array":
         import jax
-        import jax.numpy as jnp
 
-        vocab_size = self.table_rows(vocab_size)
-        x = super().logits(vocab_size, features, head_VD) / self.width_multiple
-        if cap := self.logit_cap:
-            x = cap.scale * jax.nn.sigmoid((x + cap.shift) / cap.width)
-        return x if vocab_size == len(head_VD) else jnp.where(jnp.arange(len(head_VD)) < vocab_size, x, -1e30)
+        x, cap = x / self.width_multiple, self.logit_cap
+        return cap.scale * jax.nn.sigmoid((x + cap.shift) / cap.width) if cap else x
 
     def param_infos(self) -> Infos:
         """With AdamW's multipliers under CompleteP (Dey et al. 2025)."""
@@ -211,8 +207,7 @@ class TransformerConfig(ExpertFields, Model):
         norm = ParamInfo("norm", eps_scale=eps_in_blocks)
         inward = ParamInfo("hidden", (None, "fsdp", "tensor"), 1 / width, width, eps_in_blocks)
         outward = replace(inward, sharding=(None, "tensor", "fsdp"))
-        # Split by vocabulary alone: a table split both ways makes the compiler gather all of it.
-        head = ParamInfo("head", (("fsdp", "tensor"), None), eps_scale=1 / width)
+        head = ParamInfo("head", TABLE_SHARDING, eps_scale=1 / width)
         mlp = {"gate": inward, "up": inward, "down": replace(outward, mlp_output=True)}
         if self.experts > 1:
             share = self.num_experts_per_tok / self.experts
@@ -240,7 +235,10 @@ class TransformerConfig(ExpertFields, Model):
 
         shapes = tracing.flat_module(self).shapes
         found = tracing.inferred_infos(self, self.roles, stack="blocks/")
+        stated = [pattern for pattern, role in self.roles.items() if isinstance(role, ParamInfo)]
         for path, info in found.items():
+            if any(fnmatchcase(path, pattern) for pattern in stated):
+                continue
             if path in ours and ours[path].role == info.role and len(ours[path].sharding) in (0, len(shapes[path])):
                 found[path] = ours[path]
             elif info.role == "hidden":
@@ -248,6 +246,11 @@ class TransformerConfig(ExpertFields, Model):
                     info, lr_scale=hidden.lr_scale, decay_scale=hidden.decay_scale, eps_scale=hidden.eps_scale
                 )
         return found
+
+    @property
+    def _earlier_keys(self) -> int | None:
+        """`sliding_window` as the stages count it, without the query's own token."""
+        return self.sliding_window and self.sliding_window - 1
 
     def initial_span(self, window: int | None = None) -> Span:
         frequencies = tuple(self.rope_theta ** (-i / self.head_dim) for i in range(0, self.head_dim, 2))
@@ -258,7 +261,7 @@ class TransformerConfig(ExpertFields, Model):
 
     def spans(self, stages: StagedSchedule | None) -> list[Spans]:
         """Whenever the long window changes, YaRN moves both kinds of layer to their new windows."""
-        short, long = self.initial_span(self.sliding_window and self.sliding_window - 1), self.initial_span()
+        short, long = self.initial_span(self._earlier_keys), self.initial_span()
         if stages is None:
             return [(short, long)]
         spans: list[Spans] = []
@@ -361,9 +364,7 @@ class TransformerConfig(ExpertFields, Model):
         """Forward and backward: 6 per matrix weight, and 12 per unit of the heads for each key that a query sees."""
         if not self._is_ours:
             return super().flops_per_token(vocab_size, seq_len, windows)
-        short, long = (
-            mean_keys(seq_len, window) for window in windows or (self.sliding_window and self.sliding_window - 1, None)
-        )
+        short, long = (mean_keys(seq_len, window) for window in windows or (self._earlier_keys, None))
         n_long = len(self.long_layers)
         keys = n_long * long + (self.num_hidden_layers - n_long) * short
         matrices = self._matrix_params + self.table_rows(vocab_size) * self.hidden_size
@@ -395,7 +396,7 @@ class TransformerConfig(ExpertFields, Model):
         return replace(found, routed=mlp * unit, queued=queued * unit) if self.experts > 1 else found
 
     def effective(self, stages: StagedSchedule | None, vocab_size: int | None = None) -> Self:
-        """Without windows, it makes no difference which layers take the long one."""
+        """Less what makes no difference: long-window layers without windows, and the data's own vocab_size."""
         has_windows = self.sliding_window or (stages and stages.has_windows)
         idle = {"long_window_layers": not has_windows, "vocab_size": self.vocab_size == vocab_size}
         changes = {name: None for name, is_idle in idle.items() if is_idle and getattr(self, name) is not None}

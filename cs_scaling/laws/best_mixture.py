@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from cs_scaling.config.data import CHEAP_EPOCHS
 from cs_scaling.errors import InputError, did_you_mean
 from cs_scaling.io.units import format_count, positive
 from cs_scaling.laws.arguments import Amount
@@ -19,7 +20,6 @@ from cs_scaling.laws.members import Z_90
 from cs_scaling.laws.mixture_screening import small_runs
 from cs_scaling.laws.mixture_table import ladder_rows, mixture_groups, scale_groups, weights_of
 from cs_scaling.laws.mixtures import MixingLaws
-from cs_scaling.laws.repeats import CHEAP_EPOCHS
 from cs_scaling.laws.screening import Exclusion, TooFewRunsError, usable
 from cs_scaling.laws.tables.runs import column_name, is_sweep, origin
 

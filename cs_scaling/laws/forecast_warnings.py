@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from cs_scaling.config.data import CHEAP_EPOCHS
 from cs_scaling.io.units import format_count
 from cs_scaling.laws.fitting import poor_fit
 from cs_scaling.laws.forecast_result import Forecast
-from cs_scaling.laws.repeats import CHEAP_EPOCHS
 from cs_scaling.laws.targets import only_length
 from cs_scaling.laws.trends import largest_off_trend
 

@@ -7,8 +7,6 @@ from cs_scaling.laws.tables.runs import is_sweep
 
 REPEAT_DECAY = 15.39
 """The paper's R*: the number of repeats over which their worth falls by a factor of e."""
-CHEAP_EPOCHS = 4
-"""Up to about this many epochs are nearly as good as fresh data."""
 
 
 def worth(total: np.ndarray, unique: np.ndarray, decay: np.ndarray | float) -> np.ndarray:

@@ -18,9 +18,7 @@ class FlatModule(Generic[M]):
         self._graph, state = nnx.split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
         self._tree = jax.tree.structure(state)
         variables = {"/".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}
-        for path, variable in variables.items():
-            if not isinstance(variable, nnx.Param):
-                raise ValueError(f"{path} is no nnx.Param, and a module may hold no other array or state")
+        self.other_state = [path for path, variable in variables.items() if not isinstance(variable, nnx.Param)]
         self.paths = list(variables)
         self.shapes: dict[str, tuple[int, ...]] = {path: variable.shape for path, variable in variables.items()}
 

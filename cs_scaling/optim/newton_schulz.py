@@ -32,7 +32,7 @@ def _product(a: Array, b: Array) -> Array:
 
 
 def _on_matrix_units(steps: int, x: Array) -> Array:
-    """Their 16 bits are too few to iterate on G."""
+    """The plain iteration, since matrix units keep too few bits to iterate on G."""
     a, b, c = NEWTON_SCHULZ
 
     def iterate(_: int, x: Array) -> Array:

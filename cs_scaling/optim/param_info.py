@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Role = Literal["embedding", "hidden", "head", "norm", "bias", "router"]
+TABLE_SHARDING = (("fsdp", "tensor"), None)
+"""By vocabulary alone: a table that is split both ways makes the compiler gather all of it."""
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,8 @@ def _copy_sweep(source: Store, target: Store, name: str) -> str:
             if {run.key for run in plan.runs} <= {run.key for run in other.runs} and (
                 other.execution.keep == plan.execution.keep
             ):
+                if added := theirs.evaluations():
+                    ours.add_evaluations(added)
                 return free
     theirs.copy_files_to(ours)
     ours.save_plan(replace(plan, name=free))

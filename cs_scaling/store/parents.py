@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cs_scaling.config.training import RUN_ID
+from cs_scaling.config.init_from import RUN_ID
 from cs_scaling.errors import InputError
 from cs_scaling.io.files import reachable
 from cs_scaling.runner import WEIGHTS, RunInfo

@@ -87,7 +87,7 @@ class Plan:
     grid_paths: tuple[str, ...] = ()
     """The grid file, if there is one: from the store's root, in case the two move together, and as a whole path."""
     tuning_unfinished: bool = False
-    """Whether tuning may still add runs."""
+    """Whether tuning, or a target's margin, may still add runs."""
     forecast: RecordedForecast | None = None
     """What its runs are watched against."""
     trains: bool = True

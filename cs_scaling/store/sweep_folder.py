@@ -74,7 +74,7 @@ class StoredSweep:
         return None
 
     def copy_files_to(self, other: "StoredSweep") -> None:
-        """Its table and report, and the big run's grid file."""
+        """Its table, evaluations and report, and the big run's grid file."""
         for name in (RESULTS, EVALUATIONS, self.report.name, "report.json", self.big_run.name):
             with suppress(FileNotFoundError):
                 other._backend.put(f"{other.name}/{name}", self._backend.get(f"{self.name}/{name}"))

@@ -62,7 +62,7 @@ def analyse(
                 analysis.best_setting = _best_setting(runs)
         if is_mixed := not by and varies_mixture(runs):
             with catch_failure("The section on mixtures", analysis.failures):
-                _add_mixture(analysis, runs, budget)
+                _add_mixture(analysis, runs, budget, limits)
         if not {"params", "tokens", "flops", "loss"} <= set(runs.columns):
             return analysis
         usable = finished_runs(runs).rows
@@ -76,7 +76,7 @@ def analyse(
         recipes, said = split_recipes(runs, by)
         analysis.warnings += said
         for name, rows in recipes.items():
-            _add_recipe(analysis, name, rows)
+            _add_recipe(analysis, name, rows, limits or {})
         if not by and find_recipes(usable)[0] == ["experts"]:
             with catch_failure("The forecast over experts", analysis.failures), suppress(TooFewRunsError):
                 _add_experts(analysis, forecast(runs, budgets=analysis.budget, **(limits or {})))
@@ -86,7 +86,7 @@ def analyse(
     return analysis
 
 
-def _add_recipe(analysis: Analysis, name: str, runs: pd.DataFrame) -> None:
+def _add_recipe(analysis: Analysis, name: str, runs: pd.DataFrame, limits: Mapping[str, Any]) -> None:
     # Every fit reads every column again, and the settings that all runs share are most of them.
     runs = runs.drop(columns=[c for c in runs.columns if c.startswith("config.") and runs[c].nunique() < 2])
     selection, whose, failures = loss_runs(runs), f" of {name}" if name else "", analysis.failures
@@ -112,7 +112,7 @@ def _add_recipe(analysis: Analysis, name: str, runs: pd.DataFrame) -> None:
     if recipe.forecast:
         for column in [name for name in runs if ACCURACY.fullmatch(name) and "_norm" not in name][:MAX_SCORES]:
             with catch_failure(f"The forecast of {column}{whose}", failures), suppress(TooFewRunsError):
-                scored = forecast(runs, budgets=analysis.budget, score=column)
+                scored = forecast(runs, budgets=analysis.budget, score=column, **limits)
                 analysis.scores.append(ScoreTables(recipe.label(column), scored.predictions.iloc[0], scored.plot))
     if recipe.law or recipe.forecast:
         with catch_failure(f"The audit{whose}", failures):
@@ -123,10 +123,12 @@ def _add_recipe(analysis: Analysis, name: str, runs: pd.DataFrame) -> None:
         recipe.sensitivity = _sensitivity(runs)
 
 
-def _add_mixture(analysis: Analysis, runs: pd.DataFrame, budget: float | str | None) -> None:
+def _add_mixture(
+    analysis: Analysis, runs: pd.DataFrame, budget: float | str | None, limits: Mapping[str, Any] | None
+) -> None:
     has_ladder = scale_groups(runs[ladder_rows(runs)]).max() > 1
     try:
-        found = best_mixture(runs, usual_targets(runs), budget=budget if has_ladder else None)
+        found = best_mixture(runs, usual_targets(runs), budget=budget if has_ladder else None, limits=limits)
     except TooFewRunsError as error:
         analysis.warnings.append(str(error))
         return

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from cs_scaling.config.data import CHEAP_EPOCHS
 from cs_scaling.config.design import RecordedForecast, Target
 from cs_scaling.config.key_paths import dotted, look_up
 from cs_scaling.config.models import Model
@@ -16,14 +17,12 @@ from cs_scaling.io.bucket_path import AnyPath
 from cs_scaling.io.units import format_count, format_duration
 from cs_scaling.laws import Forecast
 from cs_scaling.laws.allocation import CostModel
-from cs_scaling.laws.grouping import experts_of, varies_experts
 from cs_scaling.store import Plan, Store
-from cs_scaling.study.checks import CHEAP_EPOCHS
 from cs_scaling.study.grid_writing import grid_text, save_grid
 from cs_scaling.study.pacing import DAY, Pace, choose_pace
 from cs_scaling.study.recipe import critical_batch
 from cs_scaling.study.sizing import usual_depth
-from cs_scaling.study.trends import SweepRecipe, learn_recipe
+from cs_scaling.study.trends import SweepRecipe, learn_recipe, rows_to_scale_up
 from cs_scaling.study.watching import curves_to_expect
 
 
@@ -59,14 +58,14 @@ def write_big_run(
 ) -> BigRun:
     """Write the best run for a budget, by the recipe of the sweep that `plan` and `runs` describe."""
     best = found.allocate(budget)
-    recipe = learn_recipe(runs[experts_of(runs) == best.experts], plan.runs, plan.recipe)
+    recipe = learn_recipe(rows_to_scale_up(runs, best.experts), plan.runs, plan.recipe)
     try:
         model = _model_within(recipe, best.params, found.cost)
-        if varies_experts(runs) and model.experts != best.experts:
+        if "experts" in runs and model.experts != best.experts:
             raise ValueError(f"it is to have {best.experts:g} experts, and the recipe's model has {model.experts}")
         params = model.params(recipe.vocab_size)
         tokens = budget / recipe.flops_per_token(model) - found.cost.inference_tokens / 3
-        pace = _pace(plan, recipe, budget, params, tokens)
+        pace = _pace(plan, recipe, budget, model, tokens)
         config = recipe.run(model, tokens, batch_size=pace.batch_size if pace else None)
         run = TrainingConfig.model_validate(config)
     except ValueError as error:
@@ -80,12 +79,11 @@ def write_big_run(
         nearly_as_good=best.nearly_as_good and (round(best.nearly_as_good[0]), round(best.nearly_as_good[1])),
         params_low=best.params_interval and round(best.params_interval[0]),
         params_high=best.params_interval and round(best.params_interval[1]),
-        curves=curves_to_expect(found, plan, store, params, run.total_tokens) if watched else (),
+        curves=curves_to_expect(found, plan, store, params, run.total_tokens, best.experts) if watched else (),
     )
     notes = _notes(recipe, config, recorded, flops, plan.name)
-    execution = plan.execution.replace(
-        keep=plan.execution.keep.replace(weights="all", steps=())
-    )  # a ladder has its own
+    keep = plan.execution.keep.replace(weights="all", steps=())  # the ladder's choices do not suit the big run
+    execution = plan.execution.replace(keep=keep)
     if pace and plan.hardware.platform != "cpu":
         execution, notes = execution.replace(devices_per_run=pace.devices), (*notes, *_batch_notes(run, pace))
     sections = {"name": name, "forecast": recorded.model_dump(mode="json", exclude_none=True)}
@@ -103,13 +101,14 @@ def _model_within(recipe: SweepRecipe, params: float, limits: CostModel) -> Mode
     raise ValueError(f"its smallest model has {active:,} parameters, and {total:,} in all, which is over the limit")
 
 
-def _pace(plan: Plan, recipe: SweepRecipe, budget: float, params: int, tokens: float) -> Pace | None:
+def _pace(plan: Plan, recipe: SweepRecipe, budget: float, model: Model, tokens: float) -> Pace | None:
     """None for a sweep that says nothing of the big run: it keeps the trend of the sweep's own batches."""
     if not (plan.target or plan.recipe or plan.execution.devices):
         return None
     target = Target(budget=budget, days=plan.target and plan.target.days)
-    batch_tokens = recipe.best_batch_size(params, tokens) * recipe.seq_len
-    return choose_pace(target, plan.execution, plan.hardware, params, tokens, batch_tokens, recipe.seq_len)
+    batch_tokens = recipe.best_batch_size(model.params(recipe.vocab_size), tokens) * recipe.seq_len
+    held = model.params_total(recipe.vocab_size)
+    return choose_pace(target, plan.execution, plan.hardware, held, tokens, batch_tokens, recipe.seq_len)
 
 
 def _batch_notes(run: TrainingConfig, pace: Pace) -> Iterator[str]:

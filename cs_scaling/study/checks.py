@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import correlation
 
-from cs_scaling.config.data import DataSource, PythonSource, TextFiles
+from cs_scaling.config.data import CHEAP_EPOCHS, DataSource, PythonSource, TextFiles
 from cs_scaling.data import paths
 from cs_scaling.errors import InputError
 from cs_scaling.io.units import counted, format_count
@@ -15,8 +15,6 @@ from cs_scaling.study.settings import LONGEST_WARMUP
 LEAST_SPAN = 4
 COLLAPSED = 0.25
 """The share of a layer's experts that must be idle for its router to count as collapsed."""
-CHEAP_EPOCHS = 4
-"""Muennighoff et al. 2023 found up to about this many epochs nearly as good as fresh data."""
 
 
 def repeated_data(runs: Sequence[PlannedRun]) -> Iterator[str]:

@@ -1,9 +1,10 @@
 """How a sweep with a target ends: the big run's grid file, and what to expect of it, in words."""
 
+from pathlib import Path
+
 import pandas as pd
 
 from cs_scaling.config.key_paths import look_up
-from cs_scaling.errors import InputError
 from cs_scaling.io.units import format_count, format_flops
 from cs_scaling.laws import forecast
 from cs_scaling.laws.best_mixture import best_mixture
@@ -17,6 +18,7 @@ from cs_scaling.study.grid_writing import sweep_command
 from cs_scaling.study.mixture_grid import write_big_mixture
 from cs_scaling.study.settings import RATE
 from cs_scaling.study.timing import time_of_one_run
+from cs_scaling.sweep.plugins import import_plugins_of
 
 
 def decide(plan: Plan, runs: pd.DataFrame, store: Store) -> tuple[Decision | None, list[str]]:
@@ -25,6 +27,7 @@ def decide(plan: Plan, runs: pd.DataFrame, store: Store) -> tuple[Decision | Non
     budget, path = plan.target.budget, store.sweep(plan.name).big_run
     name, mixture = f"{plan.name[:95]}-big", None
     try:
+        import_plugins_of(plan, Path.cwd())
         if varies_mixture(runs):
             mixture = best_mixture(runs, usual_targets(runs), budget=budget, limits=plan.target.limits)
             assert mixture.forecast
@@ -32,7 +35,7 @@ def decide(plan: Plan, runs: pd.DataFrame, store: Store) -> tuple[Decision | Non
         else:
             found = forecast(runs, budgets=budget, **plan.target.limits)
             big = write_big_run(found, runs, plan, store, budget, path, name)
-    except InputError as error:
+    except ValueError as error:  # or a config of a kind that only the notebook which swept it knows
         return None, [f"No big run was written. {error}"]
     run, expected = big.config, big.forecast
     assert expected.params and big.devices

@@ -38,6 +38,7 @@ class Evaluation:
     runs: "pd.DataFrame"
     """`sweep`, `run_id`, `params`, `tokens` and `loss`, and the benchmarks' columns."""
     failed: int
+    """How many scorings failed: one for each run and benchmark."""
     warnings: tuple[str, ...]
 
 
@@ -99,7 +100,8 @@ def _score(
     plan: Plan, runs: Sequence[PlannedRun], benchmarks: Sequence[Benchmark], store: Store, display: Display
 ) -> tuple[dict[str, Columns], int, list[str]]:
     """The columns by run id, how many scorings failed, and warnings."""
-    import_plugins_of(plan, Path.cwd())
+    if runs:  # another sweep's plug-ins may be gone
+        import_plugins_of(plan, Path.cwd())
     if not runs or not issubclass((kind := runner_type(plan.task, Path.cwd())).config_type, TrainingConfig):
         return {}, 0, []
     execution = plan.execution.replace(tensorboard=False, wandb=None, stop_off_track=False)

@@ -15,7 +15,8 @@ from safetensors.numpy import save_file
 from cs_scaling.config.data import BYTES
 from cs_scaling.config.devices import Hardware
 from cs_scaling.config.execution import ExecutionConfig
-from cs_scaling.config.training import RUN_ID, TrainingConfig
+from cs_scaling.config.init_from import RUN_ID
+from cs_scaling.config.training import TrainingConfig
 from cs_scaling.data.cache import Cache, NotPrepared
 from cs_scaling.data.paths import MissingFiles
 from cs_scaling.data.sources import shared_vocabulary, sources_of
@@ -63,7 +64,7 @@ def export_run(
     vocabulary, warnings = _vocabulary(store, run_id, _known_configs(store, run_id, config))
     settings = hugging_face.model_config(config, vocabulary.size, vocabulary.end_of_text)
     origin = {"format": FORMAT, "run_id": run_id, "scores": scores} | ({"step": step} if step else {})
-    with_paths = ("data", "init_from")
+    with_paths = ("data", "init_from", "benchmarks")
     origin["config"] = {name: value for name, value in source.config.items() if name not in with_paths}
     texts = {"config.json": json.dumps(settings, indent=2), "cs_scaling.json": json.dumps(origin, indent=2)}
     if definition := vocabulary.tokenizer_json():

@@ -30,7 +30,7 @@ def grid_text(
     plan: Plan, runs: Sequence[tuple[str, dict[str, Any]]], comments: Sequence[str], **sections: object
 ) -> str:
     """A grid of these named runs, with the task, plug-ins and execution of `plan`."""
-    base = runs[-1][1]
+    base = _common_to([config for _, config in runs])
     execution = plan.execution.model_dump(mode="json", exclude_defaults=True, exclude={"workers"})
     shown = _ALWAYS_SHOWN | _SET_BY_A_RECIPE if plan.recipe else _ALWAYS_SHOWN
     grid = {
@@ -72,6 +72,16 @@ def _signed(text: str) -> str:
 
 def _is_as_written(text: str) -> bool:
     return text == _signed(text.partition("\n")[2])
+
+
+def _common_to(configs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The last, less any field that another leaves unnamed, as a dense run does `num_experts`."""
+    base = configs[-1]
+    for path in [split(name) for name, _ in flatten(base)]:
+        sections = (look_up(config, path[:-1]) for config in configs)
+        if any(isinstance(section, dict) and path[-1] not in section for section in sections):
+            base = _without(base, path)
+    return base
 
 
 def _variant(name: str, config: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:

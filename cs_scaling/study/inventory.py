@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _PLACES = ("path", "validation", "run")
-_SCORING = ("eval_tokens", "eval_every_steps", "eval_every_frac", "final_long_window")
+_SCORING = ("eval_tokens", "eval_every_steps", "eval_every_frac", "final_long_window", "benchmarks")
+_LABELS = ("family", "scaled_from", "max_position_embeddings")
 Confirm = Callable[[upkeep.Cleaning], bool]
 
 
@@ -94,7 +95,7 @@ class Inventory:
                 )
                 if table["status"].isin(["done", "diverged"]).all() and all(backend.map(backend.exists, keys)):
                     return table
-        return runs_table(sweep_status(self._planned(sweep), self.store).runs)
+        return runs_table(sweep_status(self._planned(sweep), self.store).runs, self.store.sweep(sweep).evaluations())
 
     def ids(self, where: str) -> list[str]:
         return list(self.table(where).get("run_id", []))
@@ -109,12 +110,13 @@ def show_run(run: str, out: GivenPath = DEFAULT_ROOT) -> dict[str, Any]:
     """All that the store knows of a run, named by its id or the start of that."""
     status = (found := Inventory(out)).named(run)
     info = status.run.info
+    sweeps = [name for name, runs in found.sweeps.items() if any(each.info.run_id == info.run_id for each in runs)]
     stored, row = found.store.run(info.run_id), status.row()
+    for name in sweeps:
+        row = row | found.store.sweep(name).evaluations().get(info.run_id, {}) | row
     return {
         **{name: value for name, value in row.items() if not name.startswith("config.")},
-        "sweeps": [
-            name for name, runs in found.sweeps.items() if any(each.info.run_id == info.run_id for each in runs)
-        ],
+        "sweeps": sweeps,
         "folder": str(stored.folder),
         "bytes": found.store.backend.size(stored.key),
         "has_weights": bool(stored.weight_keys()),
@@ -177,7 +179,7 @@ def _reasons(first: PlannedRun, second: PlannedRun, changed: Sequence[str], of_a
     if first.info.run_id == second.info.run_id:
         yield "They are the same run."
         return
-    harmless = [path for path in changed if {*path.split(".")} & {*_PLACES, *_SCORING}]
+    harmless = [path for path in changed if {*path.split(".")} & {*_PLACES, *_SCORING, *_LABELS}]
     known = (first.info.inputs.items(), second.info.inputs)
     inputs = [name for name, hashed in known[0] if known[1].get(name, hashed) != hashed]
     if first.info.columns.get("parent") != second.info.columns.get("parent"):

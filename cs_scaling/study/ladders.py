@@ -152,3 +152,7 @@ def _counts(recipe: Recipe, vocab_size: int, seq_len: int, rank: int) -> _Counts
 def _rounded_down(flops: float) -> float:
     unit = 10 ** (math.floor(math.log10(flops)) - 1)
     return math.floor(flops / unit) * unit
+
+
+def nearest_power_of_two(value: float) -> int:
+    return int(2 ** max(0, round(math.log2(value))))

@@ -31,7 +31,7 @@ def mix(
     """Find the weights of the sources that lower a loss most, from a table with columns `weight.SOURCE`.
 
     `targets` is a column, several, or a mapping from columns to their weights. `at` has mixtures to predict. With the
-    big run's `tokens`, no source is repeated for more than `max_epochs`, by default 4; `source_tokens` has their sizes,
+    big run's `tokens`, no source is repeated for more than `max_epochs`, usually 4; `source_tokens` has their sizes,
     which a sweep's table knows. A `budget` takes its tokens from a ladder in the table, and forecasts that run.
     `write_grid` names a file for the winner, for which a table from elsewhere needs a `recipe`: a grid file with the
     mixture's sources.

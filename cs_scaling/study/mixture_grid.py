@@ -19,7 +19,7 @@ from cs_scaling.study.trends import with_tokens
 def write_big_mixture(
     found: BestMixture, plan: Plan, store: Store, budget: float, path: AnyPath, name: str | None = None
 ) -> BigRun:
-    """The ladder's best run for the budget, on the best mixture. The ladder's curves say little of that one's."""
+    """The ladder's best run for the budget, on the best mixture. It is not watched, since the curves are of another."""
     assert found.forecast
     winners = replace(plan, runs=tuple(_on_the_best(run, found) for run in plan.runs))
     ladder = found.forecast.runs.drop(columns=found.forecast.runs.filter(regex=r"^config\.data\.").columns)

@@ -51,11 +51,12 @@ class Narrower:
             return []
         spent = flops_to_finish(plan.runs, {})
         chooser = RunChooser(self._grid, plan, self._runner, _kept_forks(plan).__getitem__)
-        allowed = min(GROWTH * spent, target.spend - spent) * (self._rounds < MAX_ROUNDS)
-        if (
-            allowed <= 0
-            or not (new := chooser.choose(runs, plan.runs, found, found.allocate(target.budget), allowed)).runs
-        ):
+        if self._rounds == MAX_ROUNDS:
+            raise InputError(
+                f"Its range is still ±{margin:.1%} after {MAX_ROUNDS} rounds. Give the design larger runs."
+            )
+        aim, allowed = found.allocate(target.budget), min(GROWTH * spent, target.spend - spent)
+        if allowed <= 0 or not (new := chooser.choose(runs, plan.runs, found, aim, allowed)).runs:
             raise InputError(
                 f"Its range is ±{margin:.1%} after {format_flops(spent)} FLOPs, and no run within target.spend of "
                 f"{format_flops(target.spend)} would narrow that. Raise either."

@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cs_scaling.config.data import CHEAP_EPOCHS
 from cs_scaling.laws import Forecast
 from cs_scaling.laws.allocation import Allocation
-from cs_scaling.laws.grouping import experts_of
 from cs_scaling.laws.next_runs import Choice, ForecastVariance, choose_runs
 from cs_scaling.runner import Runner
 from cs_scaling.store import Plan, PlannedRun, flops_to_finish
-from cs_scaling.study.checks import CHEAP_EPOCHS
 from cs_scaling.study.settings import LONGEST_WARMUP
 from cs_scaling.study.shaping import model_of
-from cs_scaling.study.trends import LEAST_STEPS, SweepRecipe, learn_recipe, near_best, with_tokens
+from cs_scaling.study.trends import LEAST_STEPS, SweepRecipe, learn_recipe, near_best, rows_to_scale_up, with_tokens
 from cs_scaling.sweep.grid import Grid
 
 SIZE_STEP, LENGTH_STEP = 1.4, 1.25
@@ -48,7 +47,7 @@ class RunChooser:
         self, runs: pd.DataFrame, done: Sequence[PlannedRun], found: Forecast, aim: Allocation, budget: float
     ) -> NextRuns:
         """Those within `budget` that most narrow `found` at `aim`. The index of `runs` numbers the runs in `done`."""
-        runs = runs[experts_of(runs) == aim.experts]
+        runs = rows_to_scale_up(runs, aim.experts)
         recipe = learn_recipe(runs, [done[index] for index in runs.index], self.plan.recipe)
         best = [done[index] for index in near_best(runs).index]
         follows_length = any(rule.tokens for rule in self.grid.file.rules.values())

@@ -34,7 +34,7 @@ def choose_pace(
     target: Target,
     execution: ExecutionConfig,
     hardware: Hardware,
-    params: float,
+    params_total: float,
     tokens: float,
     best_batch: float,
     seq_len: int,
@@ -47,7 +47,7 @@ def choose_pace(
     wanted = _power_below(max(critical, best_batch) / (busy_rows * seq_len))
     if target.days:
         wanted = min(wanted, devices_to_finish(target.budget, target.days, hardware))
-    to_fit = _power_above(STATE_BYTES * params / (HEADROOM / 2 * hardware.memory_bytes))
+    to_fit = _power_above(STATE_BYTES * params_total / (HEADROOM / 2 * hardware.memory_bytes))
     devices = execution.run_devices or min(max(wanted, to_fit), _power_below(hardware.count))
     batch_size = devices * max(busy_rows, round(rows / devices))
     worth = min(1.0, (1 + rows * seq_len / critical) / (1 + batch_size * seq_len / critical))  # McCandlish et al. 2018

@@ -1,6 +1,5 @@
 """`plan`: from a budget and some data to a study's grid file, with its price."""
 
-import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,11 +9,11 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from cs_scaling.config.data import BYTES, DataConfig
+from cs_scaling.config.data import BYTES, CHEAP_EPOCHS, DataConfig
 from cs_scaling.config.design import LadderDesign, Target
 from cs_scaling.config.devices import device_in, parse_budget
 from cs_scaling.config.execution import ExecutionConfig
-from cs_scaling.config.models import Model, model_kinds
+from cs_scaling.config.models import model_kinds
 from cs_scaling.config.problems import explain, refusal
 from cs_scaling.data import paths, peek_corpus
 from cs_scaling.errors import InputError, did_you_mean
@@ -25,8 +24,9 @@ from cs_scaling.laws.ensemble import expected_margins
 from cs_scaling.store import DEFAULT_ROOT, Store
 from cs_scaling.study import checks
 from cs_scaling.study.grid_writing import save_grid
-from cs_scaling.study.ladders import LEAST_REACH, SOUND, THIN, Ladder, LadderSearch, guess_params
+from cs_scaling.study.ladders import LEAST_REACH, SOUND, THIN, Ladder, LadderSearch, guess_params, nearest_power_of_two
 from cs_scaling.study.pacing import choose_pace, devices_to_finish
+from cs_scaling.study.planned_grid import planned_grid_text
 from cs_scaling.study.pricing import Price, price
 from cs_scaling.study.recipe import MUON_WSD, best_batch
 from cs_scaling.sweep.grid import load_grid
@@ -107,7 +107,7 @@ def plan(
     for _ in range(_PRICINGS):  # the search counts our transformer's FLOPs, and another model's may be more
         if (ladder := search.best(flops, aim)) is None:
             raise InputError(_too_little(search, flops, allowed, spend is not None))
-        body = _grid_text(target, source, fields, modules, search, ladder, execution, allowed)
+        body = planned_grid_text(target, source, fields, modules, search, ladder, execution, allowed)
         cost = price(load_grid({"name": file.stem, **parse_yaml(body, str(file)).value}), store)
         if cost.flops_shared <= allowed:
             break
@@ -180,16 +180,12 @@ def _data_source(
 
 def _vocab_size_for(flops: float) -> int:
     """The usual 32,768 at 2B parameters, growing more slowly than the model. Up to 65,536, an id fits 16 bits."""
-    return min(65536, _power_of_two(32768 * (guess_params(flops) / 2e9) ** 0.45))
+    return min(65536, nearest_power_of_two(32768 * (guess_params(flops) / 2e9) ** 0.45))
 
 
 def _context_for(params: float) -> int:
     """From 64 tokens for the smallest models to the usual 2,048, and 4,096 from 10B parameters on."""
-    return 4096 if params > 1e10 else min(2048, max(64, _power_of_two(64 * (params / 1.5e5) ** 0.45)))
-
-
-def _power_of_two(value: float) -> int:
-    return int(2 ** max(0, round(math.log2(value))))
+    return 4096 if params > 1e10 else min(2048, max(64, nearest_power_of_two(64 * (params / 1.5e5) ** 0.45)))
 
 
 def _too_little(search: LadderSearch, flops: float, allowed: float, has_spend: bool) -> str:
@@ -203,66 +199,6 @@ def _too_little(search: LadderSearch, flops: float, allowed: float, has_spend: b
         f"{format_flops(allowed)} FLOPs buy no study for a big run of {format_flops(flops)}: the smallest that gives "
         f"a forecast costs {format_flops(least.flops, 2)}. Give {' and '.join(cures) or 'a larger --spend'}{smaller}."
     )
-
-
-def _grid_text(
-    target: Target,
-    source: dict[str, Any],
-    model: dict[str, Any],
-    plugins: Sequence[str],
-    search: LadderSearch,
-    ladder: Ladder,
-    execution: ExecutionConfig,
-    spend: float,
-) -> str:
-    design, days = ladder.design, f", days: {target.days:g}" if target.days else ""
-    stop = f", margin: {target.margin:g}, spend: {format_flops(spend, 6)}" if target.margin else ""
-    shortest = min(design.tokens or [design.params[0] * min(design.tokens_per_param)])
-    lengths = ("tokens", design.tokens) if design.tokens else ("tokens_per_param", design.tokens_per_param)
-    on_a_cpu = find_hardware(execution, dry_run=True).platform == "cpu"
-    where = execution.model_dump(mode="json", exclude_defaults=True)
-    if not on_a_cpu and "dtype" in (model_kinds.class_of(model) or Model).model_fields:
-        model = {"dtype": "bfloat16"} | model
-    lines = [
-        (f"plugins: {_flow(plugins)}" if plugins else "", ""),
-        (
-            f"target: {{budget: {format_flops(target.budget, 6)}{days}{stop}}}",
-            "the big run; the sweep ends with its config",
-        ),
-        (
-            f"recipe: {search.recipe.name}",
-            "shape, optimizer, learning rate, batch, warmup; base overrules it",
-        ),
-        ("base:", ""),
-        (f"  data: {_flow(source)}", ""),
-        (f"  seq_len: {search.seq_len}", "the big run's too"),
-        (f"  eval_tokens: {min(2**23, max(2**16, _power_of_two(shortest / 20)))}", "validation tokens for each run"),
-        ("" if design.tokens else "  eval_every_frac: 0.05", "the ladder's curves say what the big run's should be"),
-        (f"  model: {_flow(model)}" if model else "", ""),
-        ("design:", "a ladder; the lengths of each size share their steps"),
-        (f"  params: {_counts(design.params)}", ""),
-        (f"  {lengths[0]}: {_counts(lengths[1])}", ""),
-        (f"  max_flops: {format_flops(design.max_flops)}" if design.max_flops else "", "any larger run is left out"),
-        (f"  seeds: {design.seeds}", ""),
-        (
-            f"tune: {{cheapest: {ladder.rate_checks}, max_flops: {format_flops(spend, 6)}}}" * bool(ladder.rate_checks),
-            "checks the learning rate on the cheapest rungs",
-        ),
-        (f"execution: {_flow(where)}" if where else "", "add slurm: {partition: NAME}" * ("executor" in where)),
-    ]
-    return "".join(f"{line}{f'  # {comment}' if comment else ''}\n" for line, comment in lines if line)
-
-
-def _flow(value: Any) -> str:
-    """As YAML on one line. Any text but a plain word is quoted."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
-    return value if isinstance(value, str) and value.isidentifier() else json.dumps(value, ensure_ascii=False)
-
-
-def _counts(values: Sequence[float]) -> str:
-    """With a suffix, where that loses no digit."""
-    return f"[{', '.join(format_count(each) if float(f'{each:.3g}') == each else str(each) for each in values)}]"
 
 
 def _notes(
@@ -302,11 +238,11 @@ def _warnings(
             f"The big run needs about {format_count(tokens)} tokens. How many the compressed data holds is known once "
             "the sweep has tokenized it; the forecast then allows for any repeats."
         )
-    elif (epochs := tokens / unique) > checks.CHEAP_EPOCHS:
+    elif (epochs := tokens / unique) > CHEAP_EPOCHS:
         yield (
             f"The data has about {format_count(unique)} tokens, so the big run would repeat it for {epochs:,.0f} "
-            f"epochs. The forecast allows for that, but past {checks.CHEAP_EPOCHS} epochs repeats are worth ever less: "
-            f"give --data at least {format_count(tokens / checks.CHEAP_EPOCHS)} tokens."
+            f"epochs. The forecast allows for that, but past {CHEAP_EPOCHS} epochs repeats are worth ever less: "
+            f"give --data at least {format_count(tokens / CHEAP_EPOCHS)} tokens."
         )
     elif epochs > 1:
         yield f"The big run would repeat its data, for about {epochs:.1f} epochs. The forecast allows for that."

@@ -12,11 +12,12 @@ from cs_scaling.config.base import Whole, omit
 from cs_scaling.config.data import Mixture
 from cs_scaling.config.design import Amount, MixtureDesign, Size, least_mixtures
 from cs_scaling.config.families import as_our_fields, has_their_keys
+from cs_scaling.config.init_from import with_pretrained_parts
 from cs_scaling.config.key_paths import KeyPath, dotted, leaves, look_up, split
 from cs_scaling.config.models import Model, model_kinds
 from cs_scaling.config.optimizer_base import optimizer_kinds
 from cs_scaling.config.problems import Problem, explain, refusal
-from cs_scaling.config.training import TrainingConfig, with_pretrained_parts
+from cs_scaling.config.training import TrainingConfig
 from cs_scaling.config.transformer import TransformerConfig
 from cs_scaling.errors import InputError
 from cs_scaling.io.units import format_count
@@ -254,7 +255,7 @@ class Resolver:
         """With a Hugging Face model's keys as ours, so that a recipe and a size see what that model has."""
         context = {"folder": self.grid.folder}
         run = with_pretrained_parts(spec.config, context) if "init_from" in spec.config else spec.config
-        if not (isinstance(model := run.get("model"), dict) and has_their_keys(model) and _is_transformer(model)):
+        if not (isinstance(model := run.get("model"), dict) and _is_of_a_family(model)):
             return spec
         if (key := repr(model)) not in self._families:
             given = omit(model, "params")
@@ -322,6 +323,11 @@ class Resolver:
         usual_warmup = max(LEAST_WARMUP, params / batch)  # as many tokens as the model has parameters
         warmup = min(usual_warmup, settings.LONGEST_WARMUP * shortest / batch)
         return _with_shareable_schedule(spec.with_value(("tokens",), steps * batch, point.origin), int(warmup))
+
+
+def _is_of_a_family(model: Mapping[str, Any]) -> bool:
+    kind = model_kinds.class_of(model) or Model
+    return issubclass(kind, TransformerConfig) and has_their_keys(model, kind.model_fields)
 
 
 def _is_transformer(model: Mapping[str, Any]) -> bool:

@@ -12,7 +12,7 @@ from cs_scaling.config.devices import parse_budget
 from cs_scaling.config.problems import explain, refusal
 from cs_scaling.errors import InputError
 from cs_scaling.io.files import is_url, location, typed_path
-from cs_scaling.laws import forecast, load_runs
+from cs_scaling.laws import Forecast, forecast, load_runs
 from cs_scaling.laws.tables.runs import Table, origin
 from cs_scaling.store import DEFAULT_ROOT, Plan, Store
 from cs_scaling.store.locate import is_sweep_folder
@@ -43,7 +43,6 @@ def write_grid(
     `inference_tokens`, `max_params` and `max_params_total` are as for `forecast`.
     """
     runs = load_runs(table, columns=columns, where=where)
-    plan, store = plan_behind(runs, recipe)
     found = forecast(
         runs,
         budgets=budget,
@@ -51,11 +50,25 @@ def write_grid(
         max_params=max_params,
         max_params_total=max_params_total,
     )
-    big = write_big_run(found, runs, paced(plan, devices, days), store, parse_budget(budget), typed_path(path))
+    return scale_up(found, runs, parse_budget(budget), path, recipe, devices, days)
+
+
+def scale_up(
+    found: Forecast,
+    runs: pd.DataFrame,
+    budget: float,
+    path: str | os.PathLike[str],
+    recipe: GridSource | None,
+    devices: int | None,
+    days: float | None,
+) -> BigRun:
+    """`write_grid` for a forecast that is already made. Its warnings join the run's."""
+    plan, store = plan_behind(runs, recipe)
+    big = write_big_run(found, runs, _paced(plan, devices, days), store, budget, typed_path(path))
     return replace(big, warnings=(*found.warnings, *big.warnings))
 
 
-def paced(plan: Plan, devices: int | None, days: float | None) -> Plan:
+def _paced(plan: Plan, devices: int | None, days: float | None) -> Plan:
     """The plan as if its grid file had given these for the big run."""
     try:
         if devices is not None:

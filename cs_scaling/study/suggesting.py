@@ -87,7 +87,7 @@ def suggest(
             f"{loaded.source}: none of its runs is finished in {out}, and suggestions follow from results. "
             "Sweep it first, or give the --out and --set that it was swept with."
         )
-    runs = load_runs(runs_table(done), where=where)
+    runs = load_runs(runs_table(done, study.stored.evaluations()), where=where)
     planned = [done[index].run for index in runs.index]
     found = forecast(runs, **(loaded.file.target.limits if loaded.file.target else {}))
     usual = loaded.file.target.budget if loaded.file.target else 10 * max(budget, runs["flops"].max())

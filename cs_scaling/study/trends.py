@@ -14,7 +14,8 @@ from cs_scaling.config.training import TrainingConfig
 from cs_scaling.config.transformer import TransformerConfig
 from cs_scaling.errors import InputError
 from cs_scaling.laws.forms.hyperparameters import Hyperparameters
-from cs_scaling.laws.grouping import replicate_groups, size_length_groups
+from cs_scaling.laws.grouping import experts_of, replicate_groups, size_length_groups
+from cs_scaling.laws.mixture_table import ladder_rows, varies_mixture
 from cs_scaling.laws.screening import finished_runs
 from cs_scaling.laws.solver import OBJECTIVES
 from cs_scaling.store import PlannedRun
@@ -143,14 +144,20 @@ def near_best(runs: pd.DataFrame) -> pd.DataFrame:
     return rows[near].sort_values("loss", ascending=False, kind="stable")
 
 
+def rows_to_scale_up(runs: pd.DataFrame, experts: float) -> pd.DataFrame:
+    """Those with the big run's number of experts; and of a study of mixtures, its ladder."""
+    rows = runs[experts_of(runs) == experts]
+    return rows[ladder_rows(rows)] if varies_mixture(rows) else rows
+
+
 def learn_recipe(runs: pd.DataFrame, planned: Sequence[PlannedRun], named: str | None = None) -> SweepRecipe:
     """From a runs table and the plan behind it. Where that has other runs, the table gives only rate and batch."""
     best, by_id = near_best(runs), {run.info.run_id: run for run in planned}
     if own := "run_id" in best and best["run_id"].isin(by_id).all():
-        _refuse_mixtures([by_id[name] for name in finished_runs(runs).rows["run_id"] if name in by_id])
+        _refuse_mixed_recipes([by_id[name] for name in finished_runs(runs).rows["run_id"] if name in by_id])
         chosen = [by_id[name] for name in best["run_id"]]
     else:
-        _refuse_mixtures(planned)
+        _refuse_mixed_recipes(planned)
         chosen = sorted(planned, key=lambda run: run.info.flops)
     last, rows = chosen[-1], pd.DataFrame([run.info.columns for run in chosen])
     config = TrainingConfig.model_validate(last.config)
@@ -213,7 +220,7 @@ def learn_recipe(runs: pd.DataFrame, planned: Sequence[PlannedRun], named: str |
     )
 
 
-def _refuse_mixtures(planned: Sequence[PlannedRun]) -> None:
+def _refuse_mixed_recipes(planned: Sequence[PlannedRun]) -> None:
     if not all({"model", "seq_len", "data"} <= run.config.keys() for run in planned):
         raise InputError("Only a language model's config can be written for another size and length.")
     if any(run.config["stages"] for run in planned):

@@ -13,12 +13,13 @@ if TYPE_CHECKING:
 
 
 def curves_to_expect(
-    found: "Forecast", plan: Plan, store: Store, params: float, tokens: float
+    found: "Forecast", plan: Plan, store: Store, params: float, tokens: float, experts: float
 ) -> tuple[ExpectedCurve, ...]:
-    """From the curves of those of the plan's runs that the forecast was fitted to."""
+    """From the curves of those of the plan's runs that the forecast was fitted to, and that have so many experts."""
+    from cs_scaling.laws.grouping import experts_of
     from cs_scaling.laws.watching import LadderRun, expected_curves
 
-    fitted = set(found.runs.get("run_id", ()))
+    fitted = set(found.runs[experts_of(found.runs) == experts].get("run_id", ()))
     ladder = [
         LadderRun(
             each.run.number("params"), each.run.number("tokens"), float(outcome.scores["loss"] or 0), outcome.curve
@@ -26,7 +27,7 @@ def curves_to_expect(
         for each in sweep_status([run for run in plan.runs if run.info.run_id in fitted], store).runs
         if each.result and (outcome := each.result.outcome).curve
     ]
-    return tuple(expected_curves(ladder, found.ensemble.loss, params, tokens))
+    return tuple(expected_curves(ladder, found.ensemble.with_experts(experts).loss, params, tokens))
 
 
 def tracks(plan: Plan, runs: Sequence[RunStatus], store: Store) -> dict[str, "Track"]:

@@ -22,7 +22,7 @@ from cs_scaling.io.yaml_file import Document, parse_yaml
 from cs_scaling.store.store import RESERVED_NAMES
 
 MAX_BYTES = 1_000_000
-PATH_FIELDS = ("path", "validation", "tokenizer", "model.config", "init_from")
+PATH_FIELDS = ("path", "validation", "tokenizer", "model.config", "init_from", "init_from.run")
 FROM_SET: KeyPath = ("--set",)
 """The origin of a value that every run takes from `--set`."""
 _SET_LINE = 0
@@ -150,7 +150,8 @@ def load_grid(source: GridSource, settings: Mapping[str, object] | None = None) 
 
     for setting, value in (settings or {}).items():
         section, _, rest = setting.partition(".")
-        value = _from_here(value, folder) if setting.endswith(PATH_FIELDS) else _plain(value)
+        is_path = setting.endswith(PATH_FIELDS) or "benchmarks" in setting.split(".")
+        value = _from_here(value, folder) if is_path else _plain(value)
         axes = given["grid"] if isinstance(given.get("grid"), dict) else {}
         if setting in axes and isinstance(value, list):  # tokens=[1M,2M] replaces that axis
             section, rest = "grid", setting

@@ -1,11 +1,12 @@
 """What a decision costs: the best size for a budget and its loss, by common practice and by us.
 
-The rival is a Chinchilla-style IsoFLOP study in compiled PyTorch, with a process on each core.
-- It has 4 budgets a factor of 2 apart, up to a tenth of the target. Each takes the 5 sizes, of one series a factor of
-1.6 apart, that are nearest to 20 tokens per parameter. So budgets share compilations, and a process keeps to its
-shapes. - Its shapes, QK norm, context and batch are those of our ladders, and its batches are laid out before its clock
-starts. - AdamW warms up for 5% of a run and follows a cosine to a tenth of its peak. The peak is 0.5, 1 and 2 times
-0.01·√(32/width), and the best counts. The big run's is a power law in size through each size's best. - A parabola gives
+The rival is a Chinchilla-style IsoFLOP study in compiled PyTorch, with a process on each core. It has 4 budgets a
+factor of 2 apart, up to a tenth of the target. Each takes the 5 sizes, of one series a factor of 1.6 apart, that are
+nearest to 20 tokens per parameter. So budgets share compilations, and a process keeps to its shapes. Its shapes, QK
+norm, context and batch are those of our ladders, and its batches are laid out before its clock starts.
+
+Its AdamW warms up for 5% of a run and follows a cosine to a tenth of its peak. The peak is 0.5, 1 and 2 times
+0.01·√(32/width), and the best counts. The big run's is a power law in size through each size's best. A parabola gives
 each budget's best size and loss. The size is a power law in compute, and the loss one with a floor.
 
 We run `plan`, `sweep` and `forecast` from an empty store, spending 5% of the target, and at other shares for

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cs_scaling import InputError, TransformerConfig
+from cs_scaling import InputError, RopeScaling, TransformerConfig
 from tests.study.lawful import plan
 
 QWEN3 = {
@@ -100,3 +100,15 @@ def test_scaled_to_its_own_size_a_family_has_its_own_shape_and_the_recipe_adds_n
     own = TransformerConfig(**llama).replace(vocab_size=None)
     (run,) = plan({"recipe": "muon_wsd", "base": {"model": llama | {"params": own.params(256)}, "steps": 1000}}).runs
     assert TransformerConfig(**run.config["model"]).meaning() == own.meaning()
+
+
+def test_keys_beside_a_config_json_overrule_it_or_are_refused(tmp_path):
+    scaled = {"rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500}}
+    (path := tmp_path / "config.json").write_text(json.dumps(LLAMA | scaled))
+    assert TransformerConfig(config=path).rope_scaling.factor == 2
+    unscaled = TransformerConfig(config=path, rope_scaling=None)
+    assert (unscaled.rope_scaling, unscaled.rope_theta) == (None, 500)
+    longer = RopeScaling(rope_type="linear", factor=4)
+    assert TransformerConfig(config=path, rope_scaling=longer).rope_scaling == longer
+    with pytest.raises(ValueError, match="sliding_window does nothing in this llama"):
+        TransformerConfig(config=path, sliding_window=16)

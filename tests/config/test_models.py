@@ -1,7 +1,7 @@
 """Models other than ours, registered as a user's would be."""
 
 from functools import partial
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax
 import numpy as np
@@ -12,10 +12,12 @@ from pydantic import ValidationError
 from cs_scaling import InputError, ParamInfo, TrainingConfig, TransformerConfig
 from cs_scaling.config.base import Count
 from cs_scaling.config.models import Model, model_kinds, register_model
+from cs_scaling.models.flat import FlatModule
 from cs_scaling.models.linear import linear
 from cs_scaling.models.transformer import SwiGLU, normal
 from cs_scaling.tasks.language import hugging_face
 from tests import tiny
+from tests.study.lawful import plan
 
 
 class Bigram(nnx.Module):
@@ -110,3 +112,41 @@ def test_stages_that_a_model_cannot_follow_are_refused(stage, table):
 def test_only_our_transformer_is_exported(kind):
     with pytest.raises(InputError, match=f"kind: transformer can be exported, and this one is {kind}"):
         hugging_face.obstacles(TrainingConfig(model={"kind": kind}, steps=1))
+
+
+def test_a_subclass_keeps_its_own_multipliers_keys_and_small_vocabulary():
+    class Own(ReGLUTransformerConfig):
+        hidden_act: str = "relu"
+        roles: ClassVar = {"blocks/mlp/u*": ParamInfo("hidden", lr_scale=0.1)}
+
+    model = Own(hidden_size=32, hidden_act="gelu", vocab_size=65)
+    assert (model.param_infos()["blocks/mlp/up"].lr_scale, model.family) == (0.1, None)
+
+
+def test_rows_that_pad_a_plug_in_s_head_are_impossible():
+    logits = BigramConfig().logits(3, jax.numpy.ones((1, 16)), jax.numpy.ones((4, 16)))
+    np.testing.assert_allclose(jax.nn.softmax(logits)[0], [1 / 3, 1 / 3, 1 / 3, 0], atol=1e-6)
+
+
+def test_a_model_may_hold_no_state_though_a_task_s_flat_module_may():
+    class Counting(BigramConfig):
+        def build(self, vocab_size, rngs):
+            module = super().build(vocab_size, rngs)
+            module.seen = nnx.BatchStat(jax.numpy.zeros(2))
+            return module
+
+    assert "seen" in FlatModule(partial(Counting().build, 8)).paths
+    with pytest.raises(ValueError, match=r"seen is no nnx\.Param"):
+        Counting().check_counts(8)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"num_experts": 4, "num_experts_per_tok": 1}, "the router learns only balance"),
+        ({"vocab_size": 1000}, "the data uses only 256 tokens"),
+    ],
+)
+def test_a_model_that_wastes_a_part_is_warned_of(model, message):
+    warnings = plan({"base": tiny.base({f"model.{name}": value for name, value in model.items()})}).warnings
+    assert any(message in warning for warning in warnings)

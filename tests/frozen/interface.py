@@ -34,7 +34,13 @@ NAMED = {
     "cs_scaling.train.emulator": ["load_emulator", "Emulator"],
     "cs_scaling.train.runner": ["TrainingRunner"],
 }
-INTERNAL = {"Law": ["form", "draws"], "Forecast": ["ensemble", "cost"], "TrainingRunner": ["prepare"]}
+INTERNAL = {
+    "FlatModule": ["other_state", "shapes"],
+    "Law": ["form", "draws"],
+    "Forecast": ["ensemble", "cost", "score"],
+    "BestMixture": ["laws"],
+    "TrainingRunner": ["prepare"],
+}
 """Members that other modules of ours use, and that are promised to nobody else."""
 CONFIG_MEMBERS = ["after_warmup", "at", "build", "replace", "routing", "total_optimizer_steps", "transform"]
 """What is promised of a config beside its fields, wherever it has one of these."""
@@ -105,6 +111,12 @@ def _facts(name, thing):
     return facts
 
 
+def _flags(name, command):
+    yield name, [f"{flag} = {_default(each.default)}" for each in command.params for flag in each.opts]
+    for verb, inner in getattr(command, "commands", {}).items():
+        yield from _flags(f"{name} {verb}", inner)
+
+
 def current():
     modules = {name: importlib.import_module(name).__all__ for name in WHOLE_MODULES} | NAMED
     found = {
@@ -112,9 +124,9 @@ def current():
         for module, names in modules.items()
         for name in names
     }
-    for verb, command in typer.main.get_command(make_app()).commands.items():
-        found[f"cs-scaling {verb}"] = [f"{flag} = {_default(p.default)}" for p in command.params for flag in p.opts]
-    return found | {"grid file": list(_fields(GridFile))}
+    return (
+        found | dict(_flags("cs-scaling", typer.main.get_command(make_app()))) | {"grid file": list(_fields(GridFile))}
+    )
 
 
 def write_pins(path, pins):

@@ -15,6 +15,8 @@ from cs_scaling.config.base import Config
 from cs_scaling.data import open_corpus
 from tests import tiny
 from tests.frozen import interface, runs
+from tests.frozen.pins import pinned
+from tests.study import lawful
 
 HERE = Path(__file__).parent
 # As the code that wrote format_1 gave them. The law is fitted to synthetic runs.
@@ -24,9 +26,9 @@ ROW_TEXT = b" steps.\nA small run doubles the optimizer at f"
 
 def test_every_pinned_name_argument_default_and_flag_is_still_there():
     now = interface.current()
-    pinned = json.loads(interface.PINNED.read_text())
-    assert [name for name in pinned if name not in now] == []
-    assert {name: lost for name, facts in pinned.items() if (lost := set(facts) - set(now[name]))} == {}
+    released = json.loads(interface.PINNED.read_text())
+    assert [name for name in released if name not in now] == []
+    assert {name: lost for name, facts in released.items() if (lost := set(facts) - set(now[name]))} == {}
 
 
 def test_every_config_that_a_user_makes_imports_from_the_package():
@@ -41,6 +43,13 @@ def test_every_config_that_a_user_makes_imports_from_the_package():
 
 def test_runs_keep_their_ids_and_their_checkpoints_keep_their_arrays(tmp_path):
     assert runs.current(tmp_path) == json.loads(runs.PINNED.read_text())
+
+
+def test_the_recipe_s_runs_keep_their_ids():
+    design = {"params": ["20k", "3M", "400M"], "tokens_per_param": [20]}
+    runs = lawful.plan({"recipe": "muon_wsd", "base": {"data": lawful.BASE["data"]}, "design": design}).runs
+    ids = [run.info.run_id for run in runs]
+    assert ids == pinned("grids", "muon_wsd: ids", ids)
 
 
 @pytest.fixture

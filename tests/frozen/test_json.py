@@ -19,7 +19,11 @@ def table(tmp_path, monkeypatch):
         for n, d in [*sizes, (1e7, np.nan)]
     ]
     monkeypatch.chdir(tmp_path)
-    pd.DataFrame(rows).fillna({"tokens": 1e9}).to_csv("runs.csv", index=False)
+    runs = pd.DataFrame(rows).fillna({"tokens": 1e9})
+    runs.assign(accuracy=0.25 + 0.75 / (1 + np.exp(1.5 * (runs["loss"] - 3)))).to_csv("runs.csv", index=False)
+    web = np.linspace(0.1, 0.9, 12)
+    mixtures = {"weight.web": web, "weight.code": 1 - web, "loss": 2 + np.exp(-2 * web)}
+    pd.DataFrame(mixtures).to_csv("mixtures.csv", index=False)
 
 
 @pytest.mark.parametrize(
@@ -30,6 +34,9 @@ def table(tmp_path, monkeypatch):
         "forecast runs.csv --where recipe==old --budget 1e21",
         "audit runs.csv --where recipe==old",
         "compare runs.csv --by recipe",
+        "forecast runs.csv --where recipe==old --budget 1e21 --score accuracy",
+        "mix mixtures.csv --at mixtures.csv",
+        "plan --budget 5e12 --device H100",
     ],
 )
 def test_the_commands_on_a_table_keep_their_keys(ask, table, command):
@@ -51,6 +58,10 @@ def test_a_tuned_design_keeps_its_ids_and_columns_and_the_commands_on_it_their_k
     assert lost_keys("json_keys", "sweep --dry-run", price) == []
     for command in ("forecast runs/ladder --budget 1e11 --write-grid big.yaml", "suggest ladder.yaml --budget 2e9"):
         assert lost_keys("json_keys", command, ask(*command.split())) == []
+    first, second = runs["run_id"][:2]
+    for verb, *rest in [("list",), ("show", first), ("diff", first, second), ("remove", first, "--dry-run")]:
+        assert lost_keys("json_keys", f"runs {verb}", ask("runs", verb, *rest)) == []
+    assert lost_keys("json_keys", "runs merge", ask("runs", "merge", "runs", "--out", "merged")) == []
 
 
 def test_the_rollout_task_keeps_its_columns(ask, tmp_path):

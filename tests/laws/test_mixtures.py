@@ -139,3 +139,9 @@ def test_a_forecast_of_a_study_of_mixtures_is_that_of_its_ladder():
     others = table().assign(params=2e7, tokens=5e8, loss=lambda runs: 2 * runs["loss.web"])
     found = forecast(pd.concat([alone, others], ignore_index=True))
     assert found.predictions["loss"].item() == forecast(alone).predictions["loss"].item() and len(found.excluded) == 30
+
+
+@pytest.mark.parametrize("flags", ["loss.web", "--target loss.web --source-tokens web=20B code=5B"])
+def test_a_stray_value_is_not_taken_for_a_target(cli, flags):
+    status, _, error = cli("mix", "runs.csv", *flags.split())
+    assert status == 2 and "follows no flag of its own" in error

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from cs_scaling import InputError, mix, run_sweep
+from cs_scaling import InputError, mix, run_sweep, write_grid
 from cs_scaling.sweep.grid import load_grid
 from tests import tiny
 from tests.study import lawful
@@ -98,6 +98,8 @@ def test_the_winner_is_written_with_a_forecast_that_holds_at_either_scale(data, 
         assert run["loss"] == pytest.approx((run["loss.a"] + run["loss.b"]) / 2, rel=1e-5)
         assert expected.low < run["loss"] < expected.high and run["loss"] == pytest.approx(expected.loss, rel=0.01)
     assert run["flops"] == pytest.approx(1.5e19, rel=0.01)
+    on_the_ladder_s_mixture = write_grid(tmp_path / "ladder", 1.5e19, tmp_path / "base.yaml").config.data
+    assert len({source.weight for source in on_the_ladder_s_mixture.sources}) == 1
 
 
 @pytest.mark.slow

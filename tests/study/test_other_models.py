@@ -1,16 +1,20 @@
 """Studies of models other than our dense transformer. The losses are synthetic but for the mesh's test."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 from cs_scaling import InputError, TrainingConfig, plan, write_grid
 from cs_scaling.config.models import model_kinds
+from cs_scaling.study.grid_writing import grid_text
 from cs_scaling.sweep.plugins import import_plugin
 from tests import tiny
 from tests.config.test_families import QWEN3
 from tests.conftest import ROOT
+from tests.laws.ladders import ladder
 from tests.study import lawful
 
 PLUGIN = ROOT / "sweeps" / "min_gru.py"
@@ -43,8 +47,10 @@ def test_a_plug_in_is_sized_planned_and_priced(cli, tmp_path):
 
 @pytest.mark.slow
 def test_a_plug_in_s_big_run_is_written(tmp_path):
-    model, columns = big_run(tmp_path, {"kind": "min_gru"}, 3e17)
+    model, columns = big_run(tmp_path, {"kind": "min_gru"}, 3e17, target={"budget": 3e17})
     assert model.kind == "min_gru" and columns["params"] > 2e7
+    command = [sys.executable, "-c", "from cs_scaling.cli import main; main()", "report", tmp_path / "ladder"]
+    assert "For 3e17 FLOPs" in subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
 
 
 def test_a_family_s_big_run_has_the_published_proportions_whatever_the_ladder_rounded(tmp_path):
@@ -64,6 +70,14 @@ def test_the_big_run_has_the_best_experts_that_fit_the_limit(tmp_path, monkeypat
     monkeypatch.setattr(lawful.LawfulRunner, "_one", with_experts)
     model, columns = big_run(tmp_path, {}, limits={"max_params_total": "300M"}, grid={"model.num_experts": [1, 4, 64]})
     assert model.experts == 4 and 2.5e8 < columns["params_total"] <= 3e8
+    swept = lawful.Store(tmp_path).sweep("ladder").plan()
+    (tmp_path / "again.yaml").write_text(grid_text(swept, [(run.variant, run.config) for run in swept.runs], []))
+    assert [run.key for run in lawful.plan(tmp_path / "again.yaml").runs] == [run.key for run in swept.runs]
+
+
+def test_a_dense_recipe_is_not_written_under_a_forecast_of_experts(tmp_path):
+    with pytest.raises(InputError, match="it is to have 8 experts, and the recipe's model has 1"):
+        write_grid(ladder().assign(experts=8), 1e21, tmp_path / "big.yaml", recipe=lawful.grid())
 
 
 def test_plan_scales_a_config_json_down_and_names_an_unknown_model(tmp_path):

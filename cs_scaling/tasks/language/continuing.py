@@ -96,7 +96,7 @@ def _check_shapes(
         if ours != other:
             raise ValueError(f"init_from: the model's {name} must be {parent.id}'s, which is {other}, and not {ours}")
     if spec.copies:
-        raise ValueError("init_from: a continued run cannot tie its embedding again; remove stages.untie_step")
+        raise ValueError("init_from: a continued run cannot tie its embedding again; remove stages.untie_stage")
 
 
 def _moments(config: TrainingConfig, spec: TaskSpec) -> object:

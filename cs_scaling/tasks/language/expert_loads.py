@@ -8,7 +8,7 @@ IDLE_LOAD = 0.1
 
 
 def load_columns(loads_LE: Any) -> Columns:
-    """Each of the worst layer."""
+    """Each column is taken from its worst layer."""
     return {
         "expert_load_max": float(loads_LE.max()),
         "expert_load_min": float(loads_LE.min()),

@@ -69,7 +69,7 @@ def model_config(config: TrainingConfig, vocab_size: int, end_of_text: int | Non
         **{bias: getattr(model, bias) for bias in ("attention_bias", "mlp_bias") if bias not in family.fixed},
         **_window_keys(model, name),
         **_expert_keys(model, name),
-        "max_position_embeddings": max(model.max_position_embeddings or 0, validation_shape(config).seq_len),
+        "max_position_embeddings": _context_length(config),
         "rope_theta": model.rope_theta,
         **({"rope_scaling": model.rope_scaling.in_use()} if model.rope_scaling else {}),
         "rms_norm_eps": model.rms_norm_eps,
@@ -80,10 +80,16 @@ def model_config(config: TrainingConfig, vocab_size: int, end_of_text: int | Non
     }
 
 
+def _context_length(config: TrainingConfig) -> int:
+    return max(getattr(config.model, "max_position_embeddings", None) or 0, validation_shape(config).seq_len)
+
+
 def _window_keys(model: TransformerConfig, name: str) -> dict[str, Any]:
     windows, keys = FAMILIES[name].windows, {"sliding_window": model.sliding_window}
-    if windows == "never" or not name.startswith("qwen"):
-        return {} if windows == "never" else keys
+    if windows == "never":
+        return {}
+    if not name.startswith("qwen"):
+        return keys
     if not model.sliding_window:
         return {"use_sliding_window": False}
     is_full = [layer in model.long_layers for layer in range(model.num_hidden_layers)]
@@ -133,7 +139,7 @@ def tokenizer_files(definition: str, end_of_text: int | None, config: TrainingCo
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "attention_mask"],
-        "model_max_length": validation_shape(config).seq_len,
+        "model_max_length": _context_length(config),
         "clean_up_tokenization_spaces": False,
     }
     if end_of_text is not None and (name := Tokenizer.from_str(bare).id_to_token(end_of_text)):

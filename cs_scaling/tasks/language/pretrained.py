@@ -26,7 +26,11 @@ from cs_scaling.train.task import TaskSpec
 INDEX = "model.safetensors.index.json"
 _MAX_INDEX_BYTES = 100_000_000
 _FLOATS = ("F64", "F32", "F16", "BF16")
-_SHAPE = ("hidden_size", "num_hidden_layers", "heads", "key_value_heads", "head_dim", "active_mlp_size", "experts")
+_MUST_MATCH = (
+    *("hidden_size", "num_hidden_layers", "heads", "key_value_heads", "head_dim", "experts"),
+    *("width_multiple", "depth_multiple"),  # an export has these in its weights already
+)
+_MAY_DIFFER = ("rope_theta", "rope_scaling", "rms_norm_eps", "sliding_window", "attention_scale", "logit_cap")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -55,7 +59,7 @@ class StoredWeights:
 
     names: Mapping[str, np.ndarray]
     files: Mapping[str, Path]
-    """Each tensor's."""
+    """The file that holds each tensor."""
 
     def __call__(self, path: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
         names, ranges = self.names[path], [range(size)[part] for size, part in zip(shape, index, strict=True)]
@@ -90,7 +94,7 @@ def from_pretrained(config: TrainingConfig, spec: TaskSpec, vocab_size: int, cac
     if config.init_from.step:
         raise ValueError(f"init_from: {folder} holds final weights, and no checkpoints; remove init_from.step")
     if spec.copies:
-        raise ValueError("init_from: a continued run cannot tie its embedding again; remove stages.untie_step")
+        raise ValueError("init_from: a continued run cannot tie its embedding again; remove stages.untie_stage")
     theirs = TransformerConfig.model_validate({"config": folder})
     _check_fits(config.model, theirs, vocab_size, folder)
     files = weight_files(folder)
@@ -103,11 +107,16 @@ def from_pretrained(config: TrainingConfig, spec: TaskSpec, vocab_size: int, cac
         parent = digest(stamps)
     position = -(-config.init_from.skip_tokens // config.row_tokens) * config.row_tokens
     columns: Columns = {"parent": parent, "data_position": position}
+    changes = (
+        f"The model's {name} is {ours}, and that of {folder} is {its}, so the run starts from another function."
+        for name in _MAY_DIFFER
+        if (ours := getattr(config.model, name)) != (its := getattr(theirs, name))
+    )
     return replace(
         spec,
         meaning=digest(spec.meaning, parent, position),
         columns=spec.columns | columns | {"tokens_total": config.total_tokens, "flops_total": spec.flops},
-        warnings=(*spec.warnings, *_check_tokenizer(folder, spec.inputs.get("tokenizer"), cache)),
+        warnings=(*spec.warnings, *changes, *_check_tokenizer(folder, spec.inputs.get("tokenizer"), cache)),
         read_weights=weights,
         first_token=position,
     )
@@ -116,7 +125,8 @@ def from_pretrained(config: TrainingConfig, spec: TaskSpec, vocab_size: int, cac
 def _check_fits(model: Any, theirs: TransformerConfig, vocab_size: int, folder: Path) -> None:
     if type(model) is not TransformerConfig:
         raise ValueError(f"init_from: the weights in {folder} fit only a model of kind transformer")
-    differences = [(name, getattr(model, name), getattr(theirs, name)) for name in _SHAPE]
+    names = (*_MUST_MATCH, "expert_size" if theirs.experts > 1 else "mlp_size")
+    differences = [(name, getattr(model, name), getattr(theirs, name)) for name in names]
     differences.append(("vocab_size", model.table_rows(vocab_size), theirs.table_rows(vocab_size)))
     ours, their_paths = model.param_infos().keys(), theirs.param_infos().keys()
     differences += [(path, path in ours, path in their_paths) for path in sorted(ours ^ their_paths)]

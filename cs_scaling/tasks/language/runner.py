@@ -1,4 +1,4 @@
-"""The runner of `task: language_model`, and each run's id and counts. Only training imports JAX."""
+"""The runner of `task: language_model`, and each run's id and counts. Planning our transformer imports no JAX."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -144,7 +144,7 @@ def _model_warnings(model: Model, vocab_size: int) -> Iterator[str]:
             f"model.vocab_size is {rows:,}, and the data uses only {vocab_size:,} tokens. Give the data this model's "
             "tokenizer, or set model.vocab_size to null."
         )
-    if isinstance(model, TransformerConfig) and model.experts > model.num_experts_per_tok == model.norm_topk_prob:
+    if isinstance(model, TransformerConfig) and model.experts > model.num_experts_per_tok == 1 and model.norm_topk_prob:
         yield (
             "With one expert for each token, norm_topk_prob makes its weight 1, so the router learns only balance. "
             "Set it to false."

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -55,6 +56,12 @@ def bent(x):
     return 0.4 + 2 * x**-0.05 * (1 + (x / 600) ** (1 / 0.1)) ** (-3 * 0.1)
 
 
+def with_experts(loss, **shape):
+    """`loss` takes the saturated number of experts, for E_start = 2 and E_max = 300."""
+    saturated = {count: 1 / (1 / (count - 1 + 1 / (1 / 2 - 1 / 300)) + 1 / 300) for count in (1, 4, 16)}
+    return pd.concat(ladder(partial(loss, e), **shape).assign(experts=count) for count, e in saturated.items())
+
+
 LOSSES = np.linspace(2, 4, 12)
 CASES = {
     "chinchilla": (ladder(), {}, TRUTH),
@@ -85,6 +92,16 @@ CASES = {
         curve("loss", LOSSES, "accuracy", lambda x: 0.9 - 0.65 / (1 + np.exp(-4 * (x - 2.8)))),
         {"law": "downstream"},
         {"a": -0.65, "b": 0.9, "k": 4, "x0": 2.8},
+    ),
+    "routed": (
+        with_experts(lambda e, n, _: 13 * n ** (-0.08 + 0.01 * np.log10(e)) * e**-0.12, lengths=1),
+        {},
+        {"a": -0.08, "b": -0.12, "c": 0.01, "d": np.log10(13)},
+    ),
+    "joint_experts": (
+        with_experts(lambda e, n, d: 1.7 + 480 * e**-0.2 / n**0.33 + 1100 * e**0.05 / d**0.31),
+        {},
+        {"alpha": -0.33, "beta": -0.31, "delta": -0.2, "omega": 0.05, "c": 1.7},
     ),
     "own": (ladder(), {"law": own}, TRUTH),
 }

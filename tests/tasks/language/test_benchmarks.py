@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
-from cs_scaling import InputError, evaluate, export_run
+from cs_scaling import InputError, evaluate, export_run, show_run
 from cs_scaling.tasks.language.task import LanguageTask
 from tests import tiny
 from tests.tasks.language.llama import llama_logits
@@ -82,7 +82,9 @@ def test_a_continuation_is_right_only_if_greedy_decoding_gives_all_of_it(tmp_pat
 def test_evaluate_trains_nothing_and_knows_a_file_by_its_content(trained, runs, tmp_path, cli, monkeypatch):
     _, logs, files = trained
     monkeypatch.setattr(LanguageTask, "loss", None)
-    status, out, _ = cli("evaluate", runs / "tiny", "--benchmark", files["choice"], files["schema"], "--json")
+    status, out, _ = cli(
+        "evaluate", runs / "tiny", "--benchmark", files["choice"], f"the-schema={files['schema']}", "--json"
+    )
     (found,), wanted = json.loads(out)["runs"], expected(logs, "choice")
     assert status == 0 and {name: found[name] for name in wanted} == pytest.approx(wanted, abs=1e-5)
 
@@ -90,7 +92,8 @@ def test_evaluate_trains_nothing_and_knows_a_file_by_its_content(trained, runs, 
     again = evaluate(runs / "store" / found["run_id"], {"renamed": shutil.copy(files["choice"], tmp_path / "copy")})
     assert again["renamed.bpb"].item() == found["choice.bpb"]
     for table in (pd.read_csv(runs / "tiny" / "results.csv"), tiny.sweep(runs, RUN)):
-        assert table[["choice.acc", "schema.bpb", "renamed.bpb"]].notna().all(axis=None)
+        assert table[["choice.acc", "the-schema.bpb", "renamed.bpb"]].notna().all(axis=None)
+    assert show_run(found["run_id"], runs)["choice.bpb"] == found["choice.bpb"]
 
 
 def test_shots_change_the_score_and_damaged_weights_are_not_trained_again(trained, runs, cli):

@@ -42,6 +42,7 @@ def test_a_family_gives_the_logits_of_transformers_and_is_written_back_as_it_was
     keys = hugging_face.model_config(run.config, 256, None)
     assert (keys["model_type"], hugging_face.obstacles(run.config)) == (family, [])
     assert TransformerConfig(**keys).meaning() == run.config.model.meaning()
+    assert keys["max_position_embeddings"] == run.config.model.max_position_embeddings > run.config.seq_len
 
 
 def test_each_device_gets_its_own_part_of_weights_in_bfloat16(tmp_path):
@@ -104,3 +105,16 @@ def test_another_shape_or_tokenizer_is_refused(tmp_path):
 def test_a_mix_of_parts_that_no_family_has_is_an_obstacle():
     config = TrainingConfig(model={"qk_norm": True, "mlp_bias": True}, steps=1)
     assert hugging_face.obstacles(config) == ["model.qk_norm: the nearest family, llama, differs in it."]
+
+
+def test_a_mistral_without_a_window_is_written_back_as_a_mistral():
+    configs = (TrainingConfig(model={"family": family}, steps=1) for family in ("mistral", None))
+    assert [hugging_face.model_config(config, 256, None)["model_type"] for config in configs] == ["mistral", "llama"]
+
+
+def test_settings_that_change_the_folder_s_function_are_warned_of_or_refused(tmp_path):
+    write_folder(folder := tmp_path / "model", "mixtral")
+    assert not any("another function" in each for each in planned(folder, **{"model.num_experts_per_tok": 1}).warnings)
+    assert any("rope_theta is 77" in each for each in planned(folder, **{"model.rope_theta": 77}).warnings)
+    with pytest.raises(InputError, match="width_multiple is"):
+        planned(folder, **{"model.parameterization": "mup", "model.base_hidden_size": 4})
