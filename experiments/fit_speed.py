@@ -81,7 +81,7 @@ def loss_curves(rows):
 
 if __name__ == "__main__":
     runs = load_runs(studies_folder() / "chinchilla_epoch.csv", where="outlier == 0")
-    calls = {"point fit": lambda table: fit(table, resamples=0), "fit, 1,000 resamples": fit, "forecast": forecast}
+    calls = {"point fit": lambda table: fit(table, resamples=0), "fit with intervals": fit, "forecast": forecast}
     tables = {"240 runs": runs, "2,400 runs": enlarged(runs, 10)}
     tables |= {f"{rows:,} checkpoints": loss_curves(rows) for rows in (1000, 100_000)}
     times = {

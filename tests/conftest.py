@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import uuid
 from pathlib import Path
 
@@ -87,6 +88,16 @@ def cli(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def own_models(monkeypatch):
+    """Models that the test registers are forgotten after it, and so is the example plug-in, which registers one."""
+    from cs_scaling.config.models import model_kinds
+
+    monkeypatch.setattr(model_kinds, "classes", dict(model_kinds.classes))
+    yield
+    sys.modules.pop("min_gru", None)
 
 
 @pytest.fixture

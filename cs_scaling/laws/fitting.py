@@ -26,6 +26,7 @@ from cs_scaling.laws.forms.frontiers import Envelope, Frontier
 from cs_scaling.laws.forms.hyperparameters import Hyperparameters
 from cs_scaling.laws.forms.surfaces import Surface
 from cs_scaling.laws.grouping import collinear
+from cs_scaling.laws.long_tables import usual_resamples
 from cs_scaling.laws.screening import Exclusion, list_rows, loss_runs, seem_diverged
 from cs_scaling.laws.seeds import what_to_resample
 from cs_scaling.laws.solver import OBJECTIVES
@@ -249,9 +250,9 @@ def fit(
     objective = objective or form.default_objective
     if objective not in OBJECTIVES:
         raise InputError(f"There is no objective {objective!r}. {did_you_mean(objective, OBJECTIVES)}")
-    resamples = form.default_resamples if resamples is None else resamples
-    check_resampling(resamples, seed)
     runs = load_runs(table, columns=columns, where=where)
+    resamples = usual_resamples(form.default_resamples, len(runs)) if resamples is None else resamples
+    check_resampling(resamples, seed)
     form = form.bind(runs)
     # An envelope falls whatever the runs do, so they are judged before it is drawn.
     if isinstance(form, Envelope) and (reason := missing_trend(loss_runs(runs).rows)):

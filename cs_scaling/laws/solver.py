@@ -69,54 +69,39 @@ def with_slopes(predict: Callable[[np.ndarray], np.ndarray]) -> Model:
     return model
 
 
-def solve(
-    problem: Problem, objective: Objective, starts: np.ndarray, weights: np.ndarray, tilts: np.ndarray | None = None
-) -> Solutions:
-    """Minimise from each start [problem, unknown] under its weights [problem, row]; either may be a single row.
-
-    `tilts` [problem, unknown] are added to the objective's gradient.
-    """
-    count, given = max(len(starts), len(weights)), (starts, weights, 0 * starts if tilts is None else tilts)
-    arrays = [np.broadcast_to(array, (count, array.shape[1])) for array in given]
+def solve(problem: Problem, objective: Objective, starts: np.ndarray, weights: np.ndarray) -> Solutions:
+    """Minimise from each start [problem, unknown] under its weights [problem, row]; either may be a single row."""
+    count = max(len(starts), len(weights))
+    starts, weights = (np.broadcast_to(array, (count, array.shape[1])) for array in (starts, weights))
     size = max(1, _ELEMENTS_AT_ONCE // weights.shape[1])
     with np.errstate(all="ignore"):
-        parts = [_descend(problem, objective, *(x[i : i + size] for x in arrays)) for i in range(0, count, size)]
-    return Solutions(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def pulls(problem: Problem, objective: Objective, unknowns: np.ndarray) -> np.ndarray:
-    """Each row's part of the objective's gradient at one point [row, unknown]."""
-    with np.errstate(all="ignore"):
-        (residuals,), (slopes,) = _linearised(problem, objective, unknowns)
-    return (slopes * (residuals if objective.delta is None else residuals.clip(-objective.delta, objective.delta))).T
-
-
-def _linearised(problem: Problem, objective: Objective, unknowns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    predicted, slopes = problem.model(unknowns)
-    residuals = objective.residuals(predicted, problem.observed)
-    return residuals, slopes / predicted[:, None, :] if objective.logarithmic else slopes
+        parts = [
+            _descend(problem, objective, starts[i : i + size], weights[i : i + size]) for i in range(0, count, size)
+        ]
+    return Solutions(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
 
 
 def _descend(
-    problem: Problem, objective: Objective, starts: np.ndarray, weights: np.ndarray, tilts: np.ndarray
+    problem: Problem, objective: Objective, starts: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    def measure(unknowns: np.ndarray, which: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        residuals, slopes = _linearised(problem, objective, unknowns)
-        cost = np.einsum("pr,pr->p", weights[which], objective.costs(residuals))
-        cost += np.einsum("pu,pu->p", tilts[which], unknowns - starts[which]) * (1 if objective.delta else 2)
+    def measure(unknowns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        predicted, slopes = problem.model(unknowns)
+        residuals = objective.residuals(predicted, problem.observed)
+        slopes = slopes / predicted[:, None, :] if objective.logarithmic else slopes
+        cost = np.einsum("pr,pr->p", weights, objective.costs(residuals))
         return np.where(np.isfinite(cost + slopes.sum(axis=(1, 2))), cost, np.inf), residuals, slopes
 
     unknowns = np.clip(starts, problem.low, problem.high)
-    cost, residuals, slopes = measure(unknowns, slice(None))
+    cost, residuals, slopes = measure(unknowns, weights)
     damping, converged = np.ones(len(cost)), np.zeros(len(cost), bool)
     active = np.flatnonzero(np.isfinite(cost))
     for _ in range(_MAX_STEPS):
         if not len(active):
             break
-        here, state = unknowns[active], (x[active] for x in (residuals, slopes, weights, damping, tilts))
-        step, decrease = _step(problem, objective, here, *state)
+        here, weight = unknowns[active], weights[active]
+        step, decrease = _step(problem, objective, here, residuals[active], slopes[active], weight, damping[active])
         trial = np.clip(here + step, problem.low, problem.high)
-        new_cost, new_residuals, new_slopes = measure(trial, active)
+        new_cost, new_residuals, new_slopes = measure(trial, weight)
         better = new_cost < cost[active]
         # A short step proves nothing under heavy damping, unless no step at all goes downhill.
         flat = (decrease <= _TOLERANCE * cost[active] + 1e-26) & (damping[active] <= 1)
@@ -138,7 +123,6 @@ def _step(
     slopes: np.ndarray,
     weights: np.ndarray,
     damping: np.ndarray,
-    tilts: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """A step for each problem, and the fall in cost that its slope promises.
 
@@ -150,7 +134,7 @@ def _step(
         share = objective.delta / np.maximum(np.abs(residuals), objective.delta)
         pull = weights * share
         curvature = np.where(share < 1, pull * np.minimum(damping, 1)[:, None], pull)
-    gradient = (slopes @ (pull * residuals)[:, :, None])[:, :, 0] + tilts
+    gradient = (slopes @ (pull * residuals)[:, :, None])[:, :, 0]
     hessian = (slopes * curvature[:, None, :]) @ slopes.transpose(0, 2, 1)
     free = ~(((unknowns <= problem.low) & (gradient >= 0)) | ((unknowns >= problem.high) & (gradient <= 0)))
     gradient, hessian = gradient * free, hessian * free[:, :, None] * free[:, None, :]

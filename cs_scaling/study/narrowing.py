@@ -18,6 +18,8 @@ from cs_scaling.sweep.plan import RunSpec
 MAX_ROUNDS = 12
 GROWTH = 2
 """A round may cost this many times all before it. Smaller rounds could not afford a run beyond the largest."""
+LEAST_GAIN = 0.01
+"""The share of the forecast's error that a round must promise to remove."""
 
 
 class Narrower:
@@ -56,7 +58,8 @@ class Narrower:
                 f"Its range is still ±{margin:.1%} after {MAX_ROUNDS} rounds. Give the design larger runs."
             )
         aim, allowed = found.allocate(target.budget), min(GROWTH * spent, target.spend - spent)
-        if allowed <= 0 or not (new := chooser.choose(runs, plan.runs, found, aim, allowed)).runs:
+        new = chooser.choose(runs, plan.runs, found, aim, allowed) if allowed > 0 else None
+        if new is None or new.choice.after > (1 - LEAST_GAIN) * new.choice.before:
             raise InputError(
                 f"Its range is ±{margin:.1%} after {format_flops(spent)} FLOPs, and no run within target.spend of "
                 f"{format_flops(target.spend)} would narrow that. Raise either."

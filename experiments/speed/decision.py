@@ -1,9 +1,10 @@
 """What a decision costs: the best size for a budget and its loss, by common practice and by us.
 
 The rival is a Chinchilla-style IsoFLOP study in compiled PyTorch, with a process on each core. It has 4 budgets a
-factor of 2 apart, up to a tenth of the target. Each takes the 5 sizes, of one series a factor of 1.6 apart, that are
-nearest to 20 tokens per parameter. So budgets share compilations, and a process keeps to its shapes. Its shapes, QK
-norm, context and batch are those of our ladders, and its batches are laid out before its clock starts.
+factor of 2 apart, up to a tenth of the target. Each takes 5 sizes, of one series a factor of 1.6 apart, so that budgets
+share compilations, and a process keeps to its shapes. They are centred on 80 tokens per parameter: at the usual 20 its
+best size is not bracketed, and it is not charged for finding that out. Its shapes, QK norm, context and batch are those
+of our ladders, and its batches are laid out before its clock starts.
 
 Its AdamW warms up for 5% of a run and follows a cosine to a tenth of its peak. The peak is 0.5, 1 and 2 times
 0.01·√(32/width), and the best counts. The big run's is a power law in size through each size's best. A parabola gives
@@ -21,6 +22,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from itertools import product
 from queue import Queue
 
 import numpy as np
@@ -35,7 +37,7 @@ from experiments.speed.steady import start_ours
 
 BUDGET, SEQ_LEN, BATCH_SIZE = 2e13, 128, 8
 TRUE_SIZES = (117e3, 275e3, 650e3)
-SHARES, USUAL_SHARE, SEEDS = (0.025, 0.05, 0.1), 0.05, 3
+SHARES, USUAL_SHARE, SEEDS = (0.05, 0.025, 0.1), 0.05, 3
 
 
 def model_of(params):
@@ -56,7 +58,7 @@ def rival_run(params, flops, rate):
 def rival_design():
     runs = []
     for flops in BUDGET / 10 / 2 ** np.arange(4):
-        middle = round(math.log(math.sqrt(flops / 120) / 1e5, 1.6))
+        middle = round(math.log(math.sqrt(flops / 6 / 80) / 1e5, 1.6))
         for params in 1e5 * 1.6 ** np.arange(middle - 2, middle + 3):
             usual = 0.01 * math.sqrt(32 / model_of(params).hidden_size)
             runs += [rival_run(params, flops, factor * usual) for factor in (0.5, 1, 2)]
@@ -93,10 +95,13 @@ def rival_study(folder, python, files):
     began = time.perf_counter()
     with ThreadPoolExecutor() as pool:
         list(pool.map(work, cores()))
-    runs = pd.DataFrame(rows)[["params", "flops", "lr", "loss"]]
-    best = fit(runs, "isoflop", method="parabola", resamples=0).allocate(BUDGET)
-    seconds = time.perf_counter() - began
-    return {"seconds": seconds, "params": best.params, "loss": best.loss, "runs": runs.to_dict("records")}
+    return {"seconds": time.perf_counter() - began, "runs": rows}
+
+
+def rival_answer(runs):
+    table = pd.DataFrame(runs)[["params", "flops", "lr", "loss"]]
+    best = fit(table, "isoflop", method="parabola", resamples=0).allocate(BUDGET)
+    return {"params": best.params, "loss": best.loss}
 
 
 def our_study(folder, share, seed):
@@ -111,33 +116,37 @@ def our_study(folder, share, seed):
     return {"share": share, "seed": seed, "seconds": planning + sweeping + forecasting, **found, **costs}
 
 
-def find_truth(folder, python, files, rival):
-    """Each recipe's loss at each of the sizes. This is not timed."""
-    runs = pd.DataFrame(rival["runs"])
+def our_true_run(folder, size):
+    config = MUON_WSD.config(size, BUDGET / model_of(size).flops_per_token(256, SEQ_LEN), seq_len=SEQ_LEN)
+    return partial(start_ours, folder / "data"), {"config": config.model_dump(mode="json")}
+
+
+def rival_true_run(folder, size, python, files, runs):
+    runs = pd.DataFrame(runs)
     best = runs.loc[runs.groupby(["params", "flops"])["loss"].idxmin()]
     rate = np.polynomial.Polynomial.fit(np.log(best["params"]), np.log(best["lr"]), 1)
+    request = rival_run(size, BUDGET, math.exp(rate(math.log(size)))) | files
+    return lambda own: start_rival(python, own, folder / "inductor"), request
+
+
+def find_truth(folder, sides):
+    """Each side's loss at each of the sizes, given how to start its process and what to ask it. This is not timed."""
     idle = Queue()
     for core in cores():
         idle.put(core)
 
     def train(side, size):
-        core, model = idle.get(), model_of(size)
-        if side == "rival":
-            process = start_rival(python, [core], folder / "inductor")
-            request = rival_run(size, BUDGET, math.exp(rate(math.log(size)))) | files
-        else:
-            config = MUON_WSD.config(size, BUDGET / model.flops_per_token(256, SEQ_LEN), seq_len=SEQ_LEN)
-            process, request = start_ours(folder / "data", [core]), {"config": config.model_dump(mode="json")}
-        with closing(process):
+        core, (start, request) = idle.get(), sides[side](folder, size)
+        with closing(start([core])) as process:
             loss = process.ask(request)["loss"]
         idle.put(core)
-        return {"side": side, "params": model.params(256), "loss": loss}
+        return {"side": side, "params": model_of(size).params(256), "loss": loss}
+
+    def once(case):
+        return kept(folder / "truth-{}-{:.0f}.json".format(*case), partial(train, *case))
 
     with ThreadPoolExecutor(len(cores())) as pool:
-        return [
-            each.result()
-            for each in [pool.submit(train, side, size) for size in TRUE_SIZES for side in ("rival", "ours")]
-        ]
+        return pd.DataFrame(pool.map(once, product(sides, TRUE_SIZES)))
 
 
 def judged(answer, truth):
@@ -168,9 +177,10 @@ def on_cpu(folder, python):
         kept(folder / f"ours-{share}-{seed}.json", partial(our_study, folder, share, seed)) for share, seed in cases
     ]
     print(pd.DataFrame(ours).to_string(), flush=True)
-    truth = pd.DataFrame(kept(folder / "truth.json", lambda: find_truth(folder, python, files, rival)))
+    sides = {"ours": our_true_run, "rival": partial(rival_true_run, python=python, files=files, runs=rival["runs"])}
+    truth = find_truth(folder, sides)
     print(truth.pivot_table("loss", "params", "side").to_string())
-    print(f"The rival: {judged(rival, truth[truth['side'] == 'rival'])}")
+    print(f"The rival: {judged(rival_answer(rival['runs']), truth[truth['side'] == 'rival'])}")
     for run in ours:
         cost = f"{run['seconds']:.0f} s, {rival['seconds'] / run['seconds']:.1f}× less"
         print(f"Ours at {run['share']:.1%}, seed {run['seed']}: {cost}; {judged(run, truth[truth['side'] == 'ours'])}")

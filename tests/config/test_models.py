@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from cs_scaling import InputError, ParamInfo, TrainingConfig, TransformerConfig
 from cs_scaling.config.base import Count
-from cs_scaling.config.models import Model, model_kinds, register_model
+from cs_scaling.config.models import Model, register_model
 from cs_scaling.models.flat import FlatModule
 from cs_scaling.models.linear import linear
 from cs_scaling.models.transformer import SwiGLU, normal
@@ -62,8 +62,7 @@ class ReGLUTransformerConfig(TransformerConfig):
 
 
 @pytest.fixture(autouse=True)
-def registered(monkeypatch):
-    monkeypatch.setattr(model_kinds, "classes", dict(model_kinds.classes))
+def registered(own_models):
     register_model(BigramConfig)
     register_model(ReGLUTransformerConfig)
 

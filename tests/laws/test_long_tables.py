@@ -20,12 +20,17 @@ def both_ways(monkeypatch):
     return answers
 
 
-def test_a_fit_has_the_same_coefficients_and_about_the_same_intervals(both_ways):
+def test_a_fit_has_the_same_coefficients_and_intervals(both_ways):
     whole, sampled = both_ways(lambda table: fit(table, resamples=60))
     assert sampled.n_runs == whole.n_runs
     assert sampled.coefficients == pytest.approx(whole.coefficients, rel=1e-4)
-    for name in ("E", "alpha", "beta"):
-        assert np.ptp(sampled.intervals[name]) == pytest.approx(np.ptp(whole.intervals[name]), rel=0.25)
+    for name, interval in whole.intervals.items():
+        assert sampled.intervals[name] == pytest.approx(interval, abs=0.01 * np.ptp(interval))
+
+
+def test_a_longer_table_is_resampled_less_often_but_never_more_than_its_law_asks():
+    asked = [(1000, 5000), (1000, 20_000), (1000, 100_000), (50, 100_000)]
+    assert [long_tables.usual_resamples(*each) for each in asked] == [1000, 250, 100, 50]
 
 
 def test_a_forecast_has_the_same_loss_range_and_size(both_ways):

@@ -93,7 +93,7 @@ def searched(column, draw, effect, seeds):
     ("column", "draw", "effect", "seeds"),
     [
         ("data_pct", lambda rng, n: rng.integers(20, 101, n), lambda x: (x / 100) ** -0.04, 3),
-        ("num_experts", lambda rng, n: 2 ** rng.integers(0, 4, n), lambda x: x**-0.025, 1),
+        ("num_registers", lambda rng, n: 2 ** rng.integers(0, 4, n), lambda x: x**-0.025, 1),
         ("init_std", lambda rng, n: rng.lognormal(-4, 1, n), lambda x: 1 + 0.01 * (np.log(x) + 4) ** 2, 1),
         ("config.label_noise", lambda rng, n: rng.integers(0, 5, n) / 10, lambda x: 1 + 0.1 * x, 1),
         ("tokenizer", lambda rng, n: [f"v{i % 15}" for i in range(n)], lambda x: [1 + len(v) / 50 for v in x], 4),
@@ -101,6 +101,11 @@ def searched(column, draw, effect, seeds):
 )
 def test_a_setting_with_many_values_or_one_for_each_run_is_named(column, draw, effect, seeds):
     assert f"with {column.removeprefix('config.')}." in mixed_recipes(load_runs(searched(column, draw, effect, seeds)))
+
+
+def test_a_column_of_experts_is_known_as_a_setting():
+    runs = load_runs(searched("num_experts", lambda rng, n: 2 ** rng.integers(0, 4, n), lambda x: x**-0.025, 1))
+    assert "The runs differ in experts" in mixed_recipes(runs)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from cs_scaling import InputError, TrainingConfig, plan, write_grid
-from cs_scaling.config.models import model_kinds
 from cs_scaling.study.grid_writing import grid_text
 from cs_scaling.sweep.plugins import import_plugin
 from tests import tiny
@@ -21,9 +20,8 @@ PLUGIN = ROOT / "sweeps" / "min_gru.py"
 
 
 @pytest.fixture(autouse=True)
-def registered(monkeypatch):
-    monkeypatch.setattr(model_kinds, "classes", dict(model_kinds.classes))
-    model_kinds.register(import_plugin(str(PLUGIN), ROOT).MinGRUConfig)
+def registered(own_models):
+    import_plugin(str(PLUGIN), ROOT)
 
 
 def big_run(tmp_path, model, budget=1e19, limits=None, **sections):
@@ -72,7 +70,7 @@ def test_the_big_run_has_the_best_experts_that_fit_the_limit(tmp_path, monkeypat
     assert model.experts == 4 and 2.5e8 < columns["params_total"] <= 3e8
     swept = lawful.Store(tmp_path).sweep("ladder").plan()
     (tmp_path / "again.yaml").write_text(grid_text(swept, [(run.variant, run.config) for run in swept.runs], []))
-    assert [run.key for run in lawful.plan(tmp_path / "again.yaml").runs] == [run.key for run in swept.runs]
+    assert [run.config for run in lawful.plan(tmp_path / "again.yaml").runs] == [run.config for run in swept.runs]
 
 
 def test_a_dense_recipe_is_not_written_under_a_forecast_of_experts(tmp_path):

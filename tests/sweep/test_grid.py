@@ -241,7 +241,7 @@ def test_a_mangled_grid_is_planned_or_refused_and_never_crashes(plan):
 
 
 @pytest.mark.parametrize("grid", sorted((ROOT / "sweeps").glob("*.yaml")), ids=lambda path: path.stem)
-def test_every_shipped_grid_can_be_priced_without_its_data(cli, tmp_path, grid):
+def test_every_shipped_grid_can_be_priced_without_its_data(cli, tmp_path, grid, own_models):
     status, out, error = cli("sweep", grid, "--dry-run", "--json", "--out", tmp_path / "runs")
     assert status == 0
     assert json.loads(out)["runs"] >= 1

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +12,7 @@ import pandas as pd
 from cs_scaling.errors import InputError, did_you_mean
 from cs_scaling.laws.arguments import as_arrays
 from cs_scaling.laws.grouping import count_levels, related_groups
-from cs_scaling.laws.long_tables import sample_of, tilted_refit
+from cs_scaling.laws.long_tables import sample_of
 from cs_scaling.laws.screening import Selection, TooFewRunsError
 from cs_scaling.laws.solver import Model, Objective, Problem, solve, with_slopes
 from cs_scaling.laws.tables.runs import origin
@@ -182,7 +182,7 @@ class Formula(Form):
         problem = Problem(unknowns.model or with_slopes(predict), y, unknowns.starts, low, high)
         if self.fixed:
             problem = replace(self._hold_fixed(problem, unknowns), model=with_slopes(predict))
-        starts, part = problem.starts, None
+        starts = problem.starts
         if len(sample := sample_of(len(y))) < len(y):  # the sample finds the hollow, and all rows its lowest point
             of_sample = partial(predict, x={name: values[sample] for name, values in x.items()})
             part = replace(problem, model=with_slopes(of_sample), observed=y[sample])
@@ -200,15 +200,10 @@ class Formula(Form):
         with np.errstate(all="ignore"):
             (predicted,), (slopes,) = problem.model(best)
             slopes = np.nan_to_num(slopes / predicted) * ((problem.low < best) & (best < problem.high)).T
-
-        def refit(weights: np.ndarray) -> dict[str, np.ndarray]:
-            return decode(tilted()(weights) if part else solve(problem, objective, best, weights).unknowns)
-
-        tilted = cache(lambda: tilted_refit(problem, part or problem, objective, best))
         return Estimate(
             {name: float(value[0]) for name, value in decode(best).items()},
             float(found.objective.min()),
-            refit,
+            lambda weights: decode(solve(problem, objective, best, weights).unknowns),
             bool(found.converged[near_best].any()),
             tuple(name for name, hit in zip(self.names, bounded, strict=True) if hit and name not in self.fixed),
             lambda steps: decode(np.clip(best + steps, low, high)),
