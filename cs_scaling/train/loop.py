@@ -273,6 +273,8 @@ def rescore(compiled: CompiledStep, run: Run, monitor: Monitor) -> Outcome | Non
         cure = "For all of their scores, train them again after `cs-scaling runs remove`."
         monitor.warn(run.job, f"Some runs were trained before, and not scored at these steps. {cure}")
     run.record_scores(scores := evaluate(compiled, run, params))
+    if not math.isfinite(float(scores["loss"] or 0)):
+        raise ValueError(f"the kept weights have a loss of {scores['loss']} on this validation set")
     return Outcome(
         step=run.spec.steps, scores=scores, curve=run.curve() if run.eval_intervals or 0 in run.scores else {}
     )

@@ -39,3 +39,12 @@ def test_an_evaluator_cannot_replace_another_s_column(tmp_path, monkeypatch):
     add_evaluator(monkeypatch, lambda predict, outputs: {"loss": 0.0})
     with pytest.warns(UserWarning, match="two evaluators give the column 'loss'"):
         assert tiny.sweep(tmp_path)["status"].item() == "failed"
+
+
+def test_a_loss_that_is_not_finite_on_kept_weights_is_not_stored(tmp_path, monkeypatch):
+    first = tiny.sweep(tmp_path)["loss"].item()
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="kept weights have a loss of nan"):
+        patch.setattr(LanguageTask, "evaluators", lambda task: [lambda *_: {"loss": np.nan}])
+        assert tiny.sweep(tmp_path, {"eval_tokens": 256})["status"].item() == "failed"
+    assert tiny.sweep(tmp_path)["loss"].item() == first
+    assert tiny.sweep(tmp_path, {"eval_tokens": 256})["loss"].item() == pytest.approx(first, rel=0.1)
