@@ -13,6 +13,9 @@ import pytest
 import cs_scaling
 from cs_scaling.config.base import Config
 from cs_scaling.data import open_corpus
+from cs_scaling.store import Store
+from cs_scaling.study.study import Study
+from cs_scaling.sweep.grid import load_grid
 from tests import tiny
 from tests.frozen import interface, runs
 from tests.frozen.pins import pinned
@@ -45,10 +48,11 @@ def test_runs_keep_their_ids_and_their_checkpoints_keep_their_arrays(tmp_path):
     assert runs.current(tmp_path) == json.loads(runs.PINNED.read_text())
 
 
-def test_the_recipe_s_runs_keep_their_ids():
+def test_the_recipe_s_runs_keep_their_ids(tmp_path):
+    """The data is prepared, since a dry run's ids stand on its path until then."""
     design = {"params": ["20k", "3M", "400M"], "tokens_per_param": [20]}
-    runs = lawful.plan({"recipe": "muon_wsd", "base": {"data": lawful.BASE["data"]}, "design": design}).runs
-    ids = [run.info.run_id for run in runs]
+    grid = load_grid({"recipe": "muon_wsd", "base": {"data": lawful.BASE["data"]}, "design": design})
+    ids = [run.info.run_id for run in Study(grid, Store(tmp_path)).plan.runs]
     assert ids == pinned("grids", "muon_wsd: ids", ids)
 
 
