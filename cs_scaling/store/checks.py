@@ -42,9 +42,8 @@ def check_store(root: GivenPath) -> list[Check]:
     except (InputError, OSError) as error:
         return [Check("access", False, str(error))]
     made = [each for each in (place, *place.parents) if isinstance(each, Path) and not each.exists()]
-    backend, key, checks = open_backend(place), f".check-{uuid.uuid4().hex[:12]}", []
-    if mounted := _mounted_bucket(place):
-        checks.append(Check("file system", False, mounted[1]))
+    backend, key = open_backend(place), f".check-{uuid.uuid4().hex[:12]}"
+    checks = [Check("file system", False, warning) for warning in mount_warnings(place)]
     trials: dict[str, Callable[[Backend, str], str]] = {
         "access": _read_and_write, "claims": _claim, "publishing": _publish, "heartbeat": _heartbeat,
     }  # fmt: skip
@@ -64,12 +63,9 @@ def check_store(root: GivenPath) -> list[Check]:
 
 
 def require_atomic(backend: Backend) -> list[str]:
-    """Refuse, at little cost, to train where claims cannot be made or would not hold. Gives warnings."""
+    """Refuse, at little cost, to train in a bucket where claims cannot be made or would not hold. Gives warnings."""
     if isinstance(root := backend.root, Path):
-        has_url, message = _mounted_bucket(root) or (False, "")
-        if has_url:
-            raise InputError(message)
-        return [message] if message else []
+        return mount_warnings(root)
     probe = root / f".check-{uuid.uuid4().hex[:12]}"
     with refusing_as_input(f"{root} cannot be written to. "):
         wins = [probe.create(b"first"), probe.create(b"second")]
@@ -81,10 +77,10 @@ def require_atomic(backend: Backend) -> list[str]:
     return []
 
 
-def _mounted_bucket(root: AnyPath) -> tuple[bool, str] | None:
-    """If a folder is on a mounted bucket: whether a URL reaches that, and what to tell the user."""
+def mount_warnings(root: AnyPath) -> list[str]:
+    """One for a folder on a mounted bucket, which serves one worker at a time."""
     if not isinstance(root, Path):
-        return None
+        return []
     mounts = []
     with suppress(OSError):
         real = root.resolve()
@@ -94,10 +90,10 @@ def _mounted_bucket(root: AnyPath) -> tuple[bool, str] | None:
         for driver in names:
             fault = f"{root} is on a bucket mounted by {driver}, where a rename is not atomic, so {_NOT_ATOMIC}."
             if scheme := _BUCKET_DRIVERS.get(driver):
-                return True, f"{fault} Give --out the same place as {scheme}://BUCKET/PATH; its runs are found there."
+                return [f"{fault} Give --out the same place as {scheme}://BUCKET/PATH; its runs are found there."]
             if driver in _CLOUD_DRIVERS:
-                return False, f"{fault} Use one worker, or give --out an s3:// or gs:// URL."
-    return None
+                return [f"{fault} Use one worker, or give --out an s3:// or gs:// URL."]
+    return []
 
 
 def _require(holds: object, otherwise: str) -> None:

@@ -12,6 +12,7 @@ from cs_scaling.runner import Columns, Result, Series, Spike
 from cs_scaling.store.leases import ProgressLog
 from cs_scaling.store.records import PlannedRun
 from cs_scaling.store.store import Store
+from cs_scaling.store.sweep_folder import StoredSweep
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,9 +35,10 @@ class RunStatus:
     def ended(self) -> bool:
         return self.status not in ("pending", "running")
 
-    def row(self) -> dict[str, object]:
+    def row(self, *evaluations: Mapping[str, Columns]) -> dict[str, object]:
+        """The columns that `evaluate` has added, by run id, come last and replace none."""
         info, settings = self.run.info, flatten(self.run.config, "config.")
-        return {
+        row: dict[str, object] = {
             "run_id": info.run_id,
             "trunk_id": info.trunk_id or info.run_id,
             "status": self.status,
@@ -47,20 +49,24 @@ class RunStatus:
             "reason": self.reason,
             **{path: json.dumps(value) if isinstance(value, list) else value for path, value in settings},
         }
+        for added in evaluations:
+            row |= {name: value for name, value in added.get(info.run_id, {}).items() if name not in row}
+        return row
 
 
-def runs_table(runs: Iterable[RunStatus], evaluations: Mapping[str, Columns] | None = None) -> "pd.DataFrame":
+def runs_table(runs: Iterable[RunStatus], *evaluations: Mapping[str, Columns]) -> "pd.DataFrame":
     """One row for each run, whatever its status. A task that has no parameters gets none of the laws' columns."""
     import pandas as pd
 
-    table = pd.DataFrame([_with(run.row(), (evaluations or {}).get(run.run.info.run_id, {})) for run in runs])
+    table = pd.DataFrame([run.row(*evaluations) for run in runs])
     first = [name for name in FIRST_COLUMNS if name in table or "params" in table]
     rest = sorted((name for name in table if name not in first), key=lambda name: name.startswith("config."))
     return table.reindex(columns=[*first, *rest])
 
 
-def _with(row: dict[str, object], added: Columns) -> dict[str, object]:
-    return row | {name: value for name, value in added.items() if name not in row}
+def sweep_table(sweep: StoredSweep, runs: Iterable[RunStatus]) -> "pd.DataFrame":
+    """The runs table of a sweep's runs, with all that `evaluate` has added to it."""
+    return runs_table(runs, sweep.evaluations())
 
 
 @dataclass(frozen=True)

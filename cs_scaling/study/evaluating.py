@@ -19,7 +19,7 @@ from cs_scaling.io.tables import csv_text
 from cs_scaling.runner import Columns, RunContext, Runner
 from cs_scaling.store import Plan, PlannedRun, Store, sweep_status
 from cs_scaling.store.locate import open_sweeps, root_of_run
-from cs_scaling.store.status import runs_table
+from cs_scaling.store.status import sweep_table
 from cs_scaling.study.progress import Display, live_display
 from cs_scaling.sweep.hardware import find_hardware
 from cs_scaling.sweep.launch import launch
@@ -69,7 +69,7 @@ def evaluate_runs(runs: str | os.PathLike[str], given: GivenBenchmarks, shots: i
         scores, failures, said = _score(plan, [each.run for each in chosen], benchmarks, store, display)
         if scores:
             (stored := store.sweep(plan.name)).add_evaluations(scores)
-            stored.save_results(csv_text(runs_table(sweep_status(plan.runs, store).runs, stored.evaluations())))
+            stored.save_results(csv_text(sweep_table(stored, sweep_status(plan.runs, store).runs)))
         for row in (each.row() for each in chosen if each.run.info.run_id in scores):
             if own := [name for name, value in scores[str(row["run_id"])].items() if row.get(name, value) != value]:
                 said.append(f"The grid of {plan.name} has another {own[0]}, which its table keeps. Give NAME=FILE.")

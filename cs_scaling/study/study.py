@@ -13,7 +13,8 @@ from cs_scaling.errors import InputError
 from cs_scaling.io.bucket_client import BucketAwayError, patiently
 from cs_scaling.io.tables import csv_text
 from cs_scaling.store import DEFAULT_ROOT, Plan, Store, SweepStatus, sweep_status
-from cs_scaling.store.status import runs_table
+from cs_scaling.store.checks import mount_warnings
+from cs_scaling.store.status import sweep_table
 from cs_scaling.study.checks import collapsed_routers, repeated_data, unlike_scores
 from cs_scaling.study.narrowing import Narrower
 from cs_scaling.study.progress import Display, live_display
@@ -132,7 +133,8 @@ class Study:
         while not rounds or self._extend(rounds[-1].status):
             status = self.catch_up()
             launched_plan = self.plan
-            for warning in self.plan.warnings:
+            will_write = not all(run.result for run in status.runs)
+            for warning in (*self.plan.warnings, *(mount_warnings(self.store.root) if will_write else ())):
                 display.warn(warning)
             with display.watching(self.plan, self.store, status):
                 rounds.append(launch(self.plan, self.store, status, fail_fast))
@@ -154,7 +156,7 @@ class Study:
         return forecast if all(miss < 0.02 for miss in misses) else None
 
     def _write_table(self, status: SweepStatus) -> "pd.DataFrame":
-        self.stored.save_results(csv_text(runs := runs_table(status.runs, self.stored.evaluations())))
+        self.stored.save_results(csv_text(runs := sweep_table(self.stored, status.runs)))
         return runs
 
 

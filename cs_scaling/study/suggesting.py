@@ -18,7 +18,7 @@ from cs_scaling.laws import forecast, load_runs
 from cs_scaling.laws.allocation import Allocation
 from cs_scaling.laws.display import as_html, as_text
 from cs_scaling.store import DEFAULT_ROOT, Store
-from cs_scaling.store.status import runs_table
+from cs_scaling.store.status import sweep_table
 from cs_scaling.study.grid_writing import grid_text, save_grid
 from cs_scaling.study.next_runs import RunChooser
 from cs_scaling.study.study import Study
@@ -87,7 +87,7 @@ def suggest(
             f"{loaded.source}: none of its runs is finished in {out}, and suggestions follow from results. "
             "Sweep it first, or give the --out and --set that it was swept with."
         )
-    runs = load_runs(runs_table(done, study.stored.evaluations()), where=where)
+    runs = load_runs(sweep_table(study.stored, done), where=where)
     planned = [done[index].run for index in runs.index]
     found = forecast(runs, **(loaded.file.target.limits if loaded.file.target else {}))
     usual = loaded.file.target.budget if loaded.file.target else 10 * max(budget, runs["flops"].max())

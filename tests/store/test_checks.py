@@ -2,15 +2,17 @@
 
 import shutil
 import sys
+import warnings
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from cs_scaling import InputError
+from cs_scaling import InputError, run_sweep
 from cs_scaling.io.files import location
 from cs_scaling.store import Store, check_store
 from cs_scaling.store.backend import FolderBackend
+from tests.study.lawful import without_report
 from tests.sweep.counting import Bench, total, totals
 
 
@@ -23,21 +25,26 @@ def mount(monkeypatch, folder, fstype, device="bucket"):
 @pytest.mark.parametrize(
     ("fstype", "device", "url"), [("fuse.gcsfuse", "bucket", "gs://"), ("fuse", "mountpoint-s3", "s3://")]
 )
-def test_nothing_is_trained_in_a_mounted_bucket_and_what_it_holds_is_read(tmp_path, monkeypatch, fstype, device, url):
+def test_a_mounted_bucket_is_warned_of_once_before_anything_trains_in_it(tmp_path, monkeypatch, fstype, device, url):
     (bench := Bench(tmp_path)).sweep()
     mount(monkeypatch, tmp_path, fstype, device)
-    assert totals(bench.sweep()) == [total(4)]
-    with pytest.raises(InputError, match=f"a rename is not atomic.* as {url}BUCKET/PATH"):
-        bench.sweep(steps=5)
-    assert sum(bench.steps().values()) == 4
+    with without_report():
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            assert run_sweep(bench.grid(), bench.out, progress=False)["final"].item() == total(4)
+            with pytest.raises(UserWarning, match=f"a rename is not atomic.* as {url}BUCKET/PATH"):
+                run_sweep(bench.grid(steps=5), bench.out, progress=False)
+        assert bench.steps().total() == 4
+        with pytest.warns(UserWarning) as heard:
+            assert run_sweep(bench.grid(steps=5), bench.out, progress=False)["final"].item() == total(5)
+    assert len(heard) == 1
     assert [check.name for check in check_store(bench.out) if not check.ok] == ["file system"]
 
 
-@pytest.mark.parametrize(("fstype", "warnings"), [("fuse.rclone", 1), ("fuse.glusterfs", 0), ("lustre", 0)])
-def test_a_mount_that_may_be_a_bucket_is_a_warning(tmp_path, monkeypatch, fstype, warnings):
+@pytest.mark.parametrize(("fstype", "count"), [("fuse.rclone", 1), ("fuse.glusterfs", 0), ("lustre", 0)])
+def test_a_mount_that_may_be_a_bucket_is_a_warning(tmp_path, monkeypatch, fstype, count):
     mount(monkeypatch, tmp_path, fstype)
     launched = Bench(tmp_path).sweep()
-    assert (totals(launched), len(launched.warnings)) == ([total(4)], warnings)
+    assert (totals(launched), len(launched.warnings)) == ([total(4)], count)
 
 
 def test_the_check_finds_a_rename_that_replaces(tmp_path, monkeypatch):
