@@ -88,12 +88,16 @@ def unchecked(config: C, **changes: object) -> C:
     return BaseModel.model_copy(config, update=changes)
 
 
+def unhashed_fields(cls: type[Config]) -> set[str]:
+    return {name for name, field in cls.model_fields.items() if Unhashed() in field.metadata}
+
+
 @cache
 def _hashed_fields(cls: type[Config]) -> list[tuple[str, AddedLater | None]]:
     return [
         (name, next((mark for mark in field.metadata if isinstance(mark, AddedLater)), None))
         for name, field in cls.model_fields.items()
-        if Unhashed() not in field.metadata
+        if name not in unhashed_fields(cls)
     ]
 
 

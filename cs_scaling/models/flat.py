@@ -20,7 +20,11 @@ class FlatModule(Generic[M]):
         variables = {"/".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}
         self.other_state = [path for path, variable in variables.items() if not isinstance(variable, nnx.Param)]
         self.paths = list(variables)
-        self.shapes: dict[str, tuple[int, ...]] = {path: variable.shape for path, variable in variables.items()}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for path, variable in variables.items():
+            if len(arrays := jax.tree.leaves(variable)) != 1:
+                raise ValueError(f"{path} holds {len(arrays)} arrays; give each array a variable of its own")
+            self.shapes[path] = arrays[0].shape
 
     def init(self, key: jax.Array) -> Params:
         return dict(zip(self.paths, jax.tree.leaves(nnx.state(self._make(nnx.Rngs(key)))), strict=True))

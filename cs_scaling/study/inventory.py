@@ -7,20 +7,24 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from cs_scaling.config.base import unhashed_fields
 from cs_scaling.config.key_paths import flatten
+from cs_scaling.config.training import TrainingConfig
+from cs_scaling.config.transformer import TransformerConfig
 from cs_scaling.errors import InputError
 from cs_scaling.io.files import GivenPath, is_file, reachable
 from cs_scaling.runner import RunInfo
 from cs_scaling.store import DEFAULT_ROOT, PlannedRun, RunStatus, Store, merging, sweep_status, upkeep
 from cs_scaling.store.locate import open_store, run_named
-from cs_scaling.store.status import history_of, runs_table
+from cs_scaling.store.status import history_of, runs_table, sweep_table
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _PLACES = ("path", "validation", "run")
-_SCORING = ("eval_tokens", "eval_every_steps", "eval_every_frac", "final_long_window", "benchmarks")
-_LABELS = ("family", "scaled_from", "max_position_embeddings")
+_IN_THE_SCORE_KEY = ("eval_tokens", "final_long_window")
+_UNHASHED = (unhashed_fields(TrainingConfig) | unhashed_fields(TransformerConfig)) - {"init_from"}
+"""`init_from` is marked so only for its path: the rest of it enters the id."""
 Confirm = Callable[[upkeep.Cleaning], bool]
 
 
@@ -84,18 +88,18 @@ class Inventory:
         """A finished sweep's own table is far quicker to read than its results, while they are all still there."""
         import pandas as pd
 
+        rounds_floats = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)  # later ones deprecate the argument
+        exactly: dict[str, Any] = {"float_precision": "round_trip"} if rounds_floats else {}
         if csv := self.store.sweep(sweep).final_results():
             with suppress(ValueError, KeyError):  # the user may have edited it
-                table = pd.read_csv(
-                    io.BytesIO(csv), dtype={"variant": str}, float_precision="round_trip", low_memory=False
-                )
+                table = pd.read_csv(io.BytesIO(csv), dtype={"variant": str}, low_memory=False, **exactly)
                 keys, backend = (
                     [self.store.run(name).result_key() for name in table["run_id"].tolist()],
                     self.store.backend,
                 )
                 if table["status"].isin(["done", "diverged"]).all() and all(backend.map(backend.exists, keys)):
                     return table
-        return runs_table(sweep_status(self._planned(sweep), self.store).runs, self.store.sweep(sweep).evaluations())
+        return sweep_table(self.store.sweep(sweep), sweep_status(self._planned(sweep), self.store).runs)
 
     def ids(self, where: str) -> list[str]:
         return list(self.table(where).get("run_id", []))
@@ -111,9 +115,7 @@ def show_run(run: str, out: GivenPath = DEFAULT_ROOT) -> dict[str, Any]:
     status = (found := Inventory(out)).named(run)
     info = status.run.info
     sweeps = [name for name, runs in found.sweeps.items() if any(each.info.run_id == info.run_id for each in runs)]
-    stored, row = found.store.run(info.run_id), status.row()
-    for name in sweeps:
-        row = row | found.store.sweep(name).evaluations().get(info.run_id, {}) | row
+    stored, row = found.store.run(info.run_id), status.row(*(found.store.sweep(name).evaluations() for name in sweeps))
     return {
         **{name: value for name, value in row.items() if not name.startswith("config.")},
         "sweeps": sweeps,
@@ -179,7 +181,7 @@ def _reasons(first: PlannedRun, second: PlannedRun, changed: Sequence[str], of_a
     if first.info.run_id == second.info.run_id:
         yield "They are the same run."
         return
-    harmless = [path for path in changed if {*path.split(".")} & {*_PLACES, *_SCORING, *_LABELS}]
+    harmless = [path for path in changed if {*path.split(".")} & {*_PLACES, *_IN_THE_SCORE_KEY, *_UNHASHED}]
     known = (first.info.inputs.items(), second.info.inputs)
     inputs = [name for name, hashed in known[0] if known[1].get(name, hashed) != hashed]
     if first.info.columns.get("parent") != second.info.columns.get("parent"):

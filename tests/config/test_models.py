@@ -139,6 +139,28 @@ def test_a_model_may_hold_no_state_though_a_task_s_flat_module_may():
         Counting().check_counts(8)
 
 
+def holding(value):
+    def make(rngs):
+        module = BigramConfig().build(8, rngs)
+        module.extra = nnx.Variable(value)
+        return module
+
+    return FlatModule(make)
+
+
+@pytest.mark.parametrize(("value", "shape"), [(3, ()), (True, ()), ({"mean": np.ones(2)}, (2,)), ((np.ones(3),), (3,))])
+def test_a_flat_module_s_variable_may_hold_a_number_or_an_array_in_a_container(value, shape):
+    flat = holding(value)
+    assert flat.shapes["extra"] == shape
+    np.testing.assert_equal(flat.bind(flat.init(jax.random.key(0))).extra.get_value(), value)
+
+
+@pytest.mark.parametrize(("value", "count"), [(None, 0), ((1, 2), 2)])
+def test_a_flat_module_names_a_variable_that_does_not_hold_one_array(value, count):
+    with pytest.raises(ValueError, match=f"extra holds {count} arrays"):
+        holding(value)
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [

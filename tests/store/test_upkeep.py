@@ -208,6 +208,14 @@ def trained(tmp_path_factory):
         ({"seed": 1, "optimizer.beta2": 0.9}, False, ["They differ in optimizer.beta2."]),
         ({}, True, [UNPREPARED, "Paths and scoring are no part of an id: data.path."]),
         ({"eval_tokens": 256}, False, None),
+        (
+            {"optimizer.beta2": 0.9, "eval_every_steps": 5, "eval_tokens": 256, "model.family": "llama"},
+            False,
+            [
+                "They differ in optimizer.beta2.",
+                "Paths and scoring are no part of an id: eval_tokens, eval_every_steps, model.family.",
+            ],
+        ),
     ],
 )
 def test_diff_says_why_a_grid_would_train_again(trained, tmp_path, cli, changes, edited, reasons):
@@ -234,6 +242,7 @@ def test_diff_names_data_whose_content_has_changed(tmp_path):
     assert diff_runs(run_id, out=tmp_path / "runs")[0].reasons == ["The content of their data differs."]
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_finished_sweep_s_table_is_listed_only_while_it_is_true(trained, tmp_path):
     out = shutil.copytree(trained[0] / "runs", tmp_path / "runs")
     quick = list_runs(out)

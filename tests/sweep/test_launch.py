@@ -9,7 +9,7 @@ import pytest
 
 from cs_scaling.errors import InputError
 from cs_scaling.store import Store, StoredRun, sweep_status
-from tests.sweep.counting import Bench, contents, statuses, total, totals
+from tests.sweep.counting import Bench, CountingRunner, contents, statuses, total, totals
 
 
 @pytest.fixture
@@ -53,6 +53,27 @@ def test_the_next_call_retries_the_failed_and_not_the_diverged(bench):
 def test_a_trunk_that_ends_early_is_tried_once_for_all_its_runs(bench, trouble, status):
     assert statuses(bench.sweep({"steps": [5, 10, 20]}, fork=True, trouble=trouble)) == [status] * 3
     assert bench.steps()[1, 0] == 1
+
+
+def test_a_trunk_that_fails_spares_the_runs_that_have_left_it_and_later_goes_on_from_their_fork(bench, monkeypatch):
+    run, stops = CountingRunner.run, []
+
+    def failing(self, jobs, monitor):
+        stops.append(jobs[0].stop)
+        if jobs[0].stop == 8:
+            (jobs[0].outputs / "half a fork").touch()
+            raise RuntimeError("the disk is full")
+        return run(self, jobs, monitor)
+
+    lengths = {"steps": [5, 10, 20]}  # they fork at 3, 8 and 18
+    with monkeypatch.context() as patch:
+        patch.setattr(CountingRunner, "run", failing)
+        first = bench.sweep(lengths, fork=True)
+    assert (statuses(first), stops) == (["done", "failed", "failed"], [3, 8, None])
+    assert [each.reason for each in first.status.runs[1:]] == ["RuntimeError: the disk is full"] * 2
+    assert not list(bench.out.rglob("half a fork"))
+    second = bench.sweep(lengths, fork=True)
+    assert (totals(second), second.flops_spent) == ([total(5), total(10), total(20)], (18 - 3) + 2 + 2)
 
 
 def test_a_trunk_that_fails_on_few_devices_is_still_tried_on_many(bench):

@@ -1,7 +1,7 @@
 """The language task: rows of tokens in, cross-entropy out."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 from cs_scaling.config.models import Model
+from cs_scaling.config.tracing import flat_module
 from cs_scaling.config.training import TrainingConfig
 from cs_scaling.data import Corpus, Rows
 from cs_scaling.models.experts import Routing
@@ -26,15 +27,13 @@ from cs_scaling.tasks.language.phases import Shape, loss_pieces, validation_shap
 from cs_scaling.train.task import Arrays, Evaluator, HostArrays, Phase, Predict, Task, TaskSpec
 
 
-@lru_cache(maxsize=8)
 def flat_model(config: Model, vocab_size: int, will_untie: bool = False) -> FlatModule[Any]:
-    def build(rngs: nnx.Rngs) -> Any:
+    def with_an_embedding(rngs: nnx.Rngs) -> Any:
         module: Any = config.build(vocab_size, rngs)
-        if will_untie:  # it lies idle until the head is copied onto it
-            module.embedding = nnx.Param(jnp.zeros(module.head.shape))
+        module.embedding = nnx.Param(jnp.zeros(module.head.shape))  # it lies idle until the head is copied onto it
         return module
 
-    return FlatModule(build)
+    return FlatModule(with_an_embedding) if will_untie else flat_module(config, vocab_size)
 
 
 def forward(module: Any, tokens_BT: Array, options: ForwardOptions) -> tuple[Array, Routing | None]:
