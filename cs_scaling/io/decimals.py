@@ -31,6 +31,8 @@ _WRITTEN_WITH = {
 
 def to_numbers(cells: Collection[object], place: str, marks: Collection[str] = (), kind: Kind = "any") -> np.ndarray:
     """Floats, with NaN for a cell that holds no number. `marks` is the evidence of the rest of the file."""
+    if getattr(cells, "dtype", None) in (np.float64, np.int64):
+        return np.array(cells, float)
     if not _point_may_mark_thousands(cells, marks, kind) and (numbers := _plain_numbers(cells)) is not None:
         return numbers
     written = [cell if isinstance(cell, str | float) else str(cell) for cell in cells]

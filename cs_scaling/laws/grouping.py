@@ -8,7 +8,7 @@ RATE_TOLERANCE = 0.02
 
 def levels(values: np.ndarray | pd.Series, tolerance: float) -> np.ndarray:
     """Number the distinct values from the smallest up, taking those within a relative tolerance as one."""
-    distinct, position = np.unique(np.nan_to_num(np.asarray(values, dtype=float)), return_inverse=True)
+    position, distinct = pd.factorize(np.nan_to_num(np.asarray(values, dtype=float), posinf=1e300), sort=True)
     ends = distinct.searchsorted(distinct + np.abs(distinct) * tolerance, "right")
     is_first, index = np.zeros(len(distinct), bool), 0
     while index < len(distinct):
@@ -24,7 +24,7 @@ def joint_groups(*labels: np.ndarray) -> np.ndarray:
     """One label for each distinct combination of labels."""
     combined = np.zeros(len(labels[0]), int)
     for label in labels:
-        combined = np.unique(combined * (label.max(initial=0) + 1) + label, return_inverse=True)[1]
+        combined = pd.factorize(combined * (label.max(initial=0) + 1) + label, sort=True)[0]
     return combined
 
 
@@ -60,7 +60,7 @@ def related_groups(rows: pd.DataFrame) -> np.ndarray:
             codes = pd.factorize(rows[name])[0]
             if name == "run" and "params" in rows:  # one name given to several sizes is not one run
                 codes = np.where(codes < 0, -1, joint_groups(codes + 1, levels(rows["params"], 0.001)))
-            if len(np.unique(codes[codes >= 0])) < (codes >= 0).sum():
+            if len(pd.unique(codes[codes >= 0])) < (codes >= 0).sum():
                 labels = np.where(codes < 0, labels, labels.max(initial=0) + 1 + codes)
     return pd.factorize(labels)[0]
 

@@ -7,9 +7,13 @@ LONG_TABLE, SAMPLE = 5000, 1000
 _FEWEST_RESAMPLES = 100
 
 
+def is_long(count: int) -> bool:
+    return count > LONG_TABLE
+
+
 def sample_of(count: int) -> np.ndarray:
     """The numbers of the rows that stand for so many."""
-    return np.arange(count) if count <= LONG_TABLE else np.sort(np.random.default_rng(0).permutation(count)[:SAMPLE])
+    return np.sort(np.random.default_rng(0).permutation(count)[:SAMPLE]) if is_long(count) else np.arange(count)
 
 
 def usual_resamples(default: int, count: int) -> int:

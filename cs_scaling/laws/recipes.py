@@ -113,15 +113,18 @@ def _unnamed_setting(rows: pd.DataFrame) -> tuple[str, float] | None:
     What a quadratic in (ln N, ln D) leaves of ln(loss) is put to an F-test, in which related rows count once: between
     the values of a column that has few, each in several runs, and along those of any other column of numbers.
     """
+    in_use = {*NUMERIC, *origin(rows).columns.values()}
+    names = [
+        name for name in rows.columns if not (name in in_use or _NO_CAUSE.search(name) or _NOT_A_RECIPE.fullmatch(name))
+    ]
+    if not names:
+        return None
     n, d, loss = np.log(rows[["params", "tokens", "loss"]].to_numpy(dtype=float)).T
     n, d = n - n.mean(), d - d.mean()
     terms = np.column_stack([n**0, n, d, n * n, n * d, d * d])
     residuals = pd.Series(_unexplained(terms, loss))
     pair, related, found, trends = size_length_groups(rows), related_groups(rows), [], []
-    for name, column in rows.items():
-        in_use = name in NUMERIC or name in origin(rows).columns.values()
-        if in_use or _NO_CAUSE.search(name) or _NOT_A_RECIPE.fullmatch(name):
-            continue
+    for name, column in rows[names].items():
         values = pd.factorize(column, use_na_sentinel=False)[0]
         if not values.any():
             continue

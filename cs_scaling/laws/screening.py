@@ -196,13 +196,13 @@ def loss_runs(runs: pd.DataFrame, also: Sequence[str] = ()) -> Selection:
 def seem_diverged(rows: pd.DataFrame) -> np.ndarray:
     """Runs whose loss is half as high again as is typical of the runs with no more parameters and no more tokens."""
     params, tokens, loss = (rows[name].to_numpy() for name in ("params", "tokens", "loss"))
-    smaller, better = np.zeros(len(rows)), np.zeros(len(rows))
-    for other in np.argsort(loss)[:: 1 + len(rows) // 300]:  # an even sample, where there are many
-        above = (params >= params[other]) & (tokens >= tokens[other])
-        above[other] = False
-        smaller += above
-        better += above & (loss > 1.5 * loss[other])
-    return better > smaller / 2
+    others = np.argsort(loss)[:: 1 + len(rows) // 300]  # an even sample, where there are many
+    suspects, diverged = np.flatnonzero(loss > 1.5 * loss.min(initial=np.inf)), np.zeros(len(rows), bool)
+    for some in np.array_split(suspects, 1 + len(suspects) // 1000):
+        own = some[:, None]
+        smaller = (params[own] >= params[others]) & (tokens[own] >= tokens[others]) & (own != others)
+        diverged[some] = (smaller & (loss[own] > 1.5 * loss[others])).sum(axis=1) > smaller.sum(axis=1) / 2
+    return diverged
 
 
 def without_diverged(selection: Selection) -> Selection:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cs_scaling.laws.long_tables import is_long
+
 Model = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 """From unknowns [problem, unknown] to predictions [problem, row] and their slopes [problem, unknown, row]."""
 
@@ -14,6 +16,8 @@ MEAN_TO_DEVIATION = np.sqrt(np.pi / 2)
 _TOLERANCE = 1e-9
 _MAX_STEPS = 400
 _ELEMENTS_AT_ONCE = 32_768  # problems × rows, so that the arrays of a step stay in the cache
+_WARM_DAMPING = 0.03
+"""Near a long table's minimum, so many rows lie within Huber's delta that Newton's steps are sound from the first."""
 
 
 @dataclass(frozen=True)
@@ -69,20 +73,27 @@ def with_slopes(predict: Callable[[np.ndarray], np.ndarray]) -> Model:
     return model
 
 
-def solve(problem: Problem, objective: Objective, starts: np.ndarray, weights: np.ndarray) -> Solutions:
-    """Minimise from each start [problem, unknown] under its weights [problem, row]; either may be a single row."""
+def solve(
+    problem: Problem, objective: Objective, starts: np.ndarray, weights: np.ndarray, *, warm: bool = False
+) -> Solutions:
+    """Minimise from each start [problem, unknown] under its weights [problem, row]; either may be a single row.
+
+    Starts are `warm` if they solve a like problem.
+    """
     count = max(len(starts), len(weights))
     starts, weights = (np.broadcast_to(array, (count, array.shape[1])) for array in (starts, weights))
     size = max(1, _ELEMENTS_AT_ONCE // weights.shape[1])
+    damping = _WARM_DAMPING if warm and is_long(weights.shape[1]) else 1.0
     with np.errstate(all="ignore"):
         parts = [
-            _descend(problem, objective, starts[i : i + size], weights[i : i + size]) for i in range(0, count, size)
+            _descend(problem, objective, starts[i : i + size], weights[i : i + size], damping)
+            for i in range(0, count, size)
         ]
     return Solutions(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
 
 
 def _descend(
-    problem: Problem, objective: Objective, starts: np.ndarray, weights: np.ndarray
+    problem: Problem, objective: Objective, starts: np.ndarray, weights: np.ndarray, first_damping: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     def measure(unknowns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         predicted, slopes = problem.model(unknowns)
@@ -93,25 +104,26 @@ def _descend(
 
     unknowns = np.clip(starts, problem.low, problem.high)
     cost, residuals, slopes = measure(unknowns, weights)
-    damping, converged = np.ones(len(cost)), np.zeros(len(cost), bool)
-    active = np.flatnonzero(np.isfinite(cost))
+    active, converged, done = np.arange(len(cost)), np.zeros(len(cost), bool), ~np.isfinite(cost)
+    damping = np.full(len(cost), first_damping)
     for _ in range(_MAX_STEPS):
-        if not len(active):
+        if done.all():
             break
-        here, weight = unknowns[active], weights[active]
-        step, decrease = _step(problem, objective, here, residuals[active], slopes[active], weight, damping[active])
-        trial = np.clip(here + step, problem.low, problem.high)
-        new_cost, new_residuals, new_slopes = measure(trial, weight)
+        if done.any():
+            active, damping, weights, residuals, slopes = (
+                each[~done] for each in (active, damping, weights, residuals, slopes)
+            )
+        step, decrease = _step(problem, objective, unknowns[active], residuals, slopes, weights, damping)
+        trial = np.clip(unknowns[active] + step, problem.low, problem.high)
+        new_cost, new_residuals, new_slopes = measure(trial, weights)
         better = new_cost < cost[active]
         # A short step proves nothing under heavy damping, unless no step at all goes downhill.
-        flat = (decrease <= _TOLERANCE * cost[active] + 1e-26) & (damping[active] <= 1)
-        done = flat | (damping[active] > 1e12)
-        moved = active[better]
-        unknowns[moved], cost[moved] = trial[better], new_cost[better]
-        residuals[moved], slopes[moved] = new_residuals[better], new_slopes[better]
-        damping[active] = np.maximum(damping[active] * np.where(better, 0.3, 4), 1e-9)
+        done = ((decrease <= _TOLERANCE * cost[active] + 1e-26) & (damping <= 1)) | (damping > 1e12)
         converged[active[done]] = True
-        active = active[~done]
+        unknowns[active[better]], cost[active[better]] = trial[better], new_cost[better]
+        new_residuals[~better], new_slopes[~better] = residuals[~better], slopes[~better]
+        residuals, slopes = new_residuals, new_slopes
+        damping = np.maximum(damping * np.where(better, 0.3, 4), 1e-9)
     return unknowns, cost, converged
 
 

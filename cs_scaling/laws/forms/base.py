@@ -12,7 +12,7 @@ import pandas as pd
 from cs_scaling.errors import InputError, did_you_mean
 from cs_scaling.laws.arguments import as_arrays
 from cs_scaling.laws.grouping import count_levels, related_groups
-from cs_scaling.laws.long_tables import sample_of
+from cs_scaling.laws.long_tables import is_long, sample_of
 from cs_scaling.laws.screening import Selection, TooFewRunsError
 from cs_scaling.laws.solver import Model, Objective, Problem, solve, with_slopes
 from cs_scaling.laws.tables.runs import origin
@@ -135,6 +135,7 @@ class Unknowns:
     decode: Callable[..., dict[str, np.ndarray]]
     bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     model: Model | None = None  # where slopes by formula are worth having
+    model_of: Callable[[np.ndarray], Model] | None = None  # the same for some of the rows
 
 
 @dataclass(frozen=True)
@@ -183,12 +184,17 @@ class Formula(Form):
         if self.fixed:
             problem = replace(self._hold_fixed(problem, unknowns), model=with_slopes(predict))
         starts = problem.starts
-        if len(sample := sample_of(len(y))) < len(y):  # the sample finds the hollow, and all rows its lowest point
-            of_sample = partial(predict, x={name: values[sample] for name, values in x.items()})
-            part = replace(problem, model=with_slopes(of_sample), observed=y[sample])
-            rough = solve(part, objective, starts, weights[None, sample])
+        if warm := is_long(len(y)):  # a sample finds the hollow, and all rows its lowest point
+            sample = sample_of(len(y))
+            if unknowns.model_of and not self.fixed:
+                of_sample = unknowns.model_of(sample)
+            else:
+                of_sample = with_slopes(partial(predict, x={name: values[sample] for name, values in x.items()}))
+            rough = solve(
+                replace(problem, model=of_sample, observed=y[sample]), objective, starts, weights[None, sample]
+            )
             starts = rough.unknowns[[rough.objective.argmin()]]
-        found = solve(problem, objective, starts, weights[None, :])
+        found = solve(problem, objective, starts, weights[None, :], warm=warm)
         if not np.isfinite(found.objective.min()):
             raise InputError(
                 f"{origin(rows).source}: the {self.name} law gives no finite prediction of {self.output} from any "
@@ -203,7 +209,7 @@ class Formula(Form):
         return Estimate(
             {name: float(value[0]) for name, value in decode(best).items()},
             float(found.objective.min()),
-            lambda weights: decode(solve(problem, objective, best, weights).unknowns),
+            lambda weights: decode(solve(problem, objective, best, weights, warm=True).unknowns),
             bool(found.converged[near_best].any()),
             tuple(name for name, hit in zip(self.names, bounded, strict=True) if hit and name not in self.fixed),
             lambda steps: decode(np.clip(best + steps, low, high)),

@@ -3,6 +3,7 @@
 import itertools
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -11,11 +12,18 @@ import pandas as pd
 from cs_scaling.io.units import format_count
 from cs_scaling.laws.forms.base import Arrays, Formula, Unknowns
 from cs_scaling.laws.grouping import count_levels, size_length_groups
+from cs_scaling.laws.long_tables import is_long, sample_of
 from cs_scaling.laws.screening import Selection, TooFewRunsError, loss_runs
 from cs_scaling.laws.tables.runs import origin
 
 _EXPONENT = (0.01, 2.5)
 _BOUNDS = {"E": (0.0, np.inf), "alpha": _EXPONENT, "beta": _EXPONENT, "k": (0.15, 5.0)}
+
+
+def _log_add_exp(u: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """`np.logaddexp`, which is several times slower since it is not vectorised."""
+    with np.errstate(invalid="ignore"):
+        return np.maximum(u, v) + np.log(1 + np.exp(np.fmin(-np.abs(u - v), 0)))
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,8 @@ class Surface(Formula):
         return loss_runs(runs)
 
     def check(self, rows: pd.DataFrame) -> None:
-        check_ladder(rows, self.name, self.free, separate_exponents="beta" in self.names and not self.fixed)
+        if not (is_long(len(rows)) and self.can_fit(rows.iloc[sample_of(len(rows))])):
+            check_ladder(rows, self.name, self.free, separate_exponents="beta" in self.names and not self.fixed)
 
     def unknowns(self, x: Arrays, y: np.ndarray) -> Unknowns:
         n0, d0 = np.log(x["params"]).mean(), np.log(x["tokens"]).mean()
@@ -49,16 +58,17 @@ class Surface(Formula):
         unit, coupled = float(np.exp(np.log(y).mean())), len(self.ties) == 6
         source = [self.names.index(name) for name in self.ties]
 
-        def model(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def model(values: np.ndarray, n: np.ndarray = n, d: np.ndarray = d) -> tuple[np.ndarray, np.ndarray]:
             floor, a, b, alpha, beta, *rest = values.T[source, :, None]
             u, v = a - alpha * n, b - beta * d
             if coupled:
                 (k,) = rest
-                mix = np.logaddexp(u / k, v / k)
+                u, v = u / k, v / k
+                mix = _log_add_exp(u, v)
                 excess = np.exp(k * mix)
-                size = excess * np.exp(u / k - mix)
+                size = excess * np.exp(u - mix)
                 data = excess - size
-                rest = [excess * mix - (size * u + data * v) / k]
+                rest = [excess * mix - size * u - data * v]
             else:
                 size, data = np.exp(u), np.exp(v)
                 excess = size + data
@@ -77,7 +87,9 @@ class Surface(Formula):
             half = np.log(unit * (1 - floor) / 2)
             start = {"E": floor, "A": half, "B": half, "alpha": alpha, "beta": beta, "k": 0.6}
             starts.append([start[name] for name in self.names])
-        return Unknowns(np.unique(starts, axis=0), decode, _BOUNDS, model)
+        return Unknowns(
+            np.unique(starts, axis=0), decode, _BOUNDS, model, lambda rows: partial(model, n=n[rows], d=d[rows])
+        )
 
 
 def check_ladder(rows: pd.DataFrame, law: str, free: int, *, separate_exponents: bool) -> None:
@@ -142,8 +154,9 @@ class Kaplan(Surface):
     ties = ("E", "A", "B", "alpha", "beta", "beta")
 
     def evaluate(self, c: Arrays, x: Arrays) -> np.ndarray:
-        size = np.log(c["A"] / x["params"]) * c["alpha"] / c["beta"]
-        return c["E"] + np.exp(c["beta"] * np.logaddexp(size, np.log(c["B"] / x["tokens"])))
+        with np.errstate(divide="ignore"):  # A or B is 0 where size or data does not help
+            size, data = np.log(c["A"] / x["params"]) * c["alpha"] / c["beta"], np.log(c["B"] / x["tokens"])
+        return c["E"] + np.exp(c["beta"] * _log_add_exp(size, data))
 
     def coefficients(self, *full: np.ndarray) -> dict[str, np.ndarray]:
         floor, a, b, alpha, beta, _ = full
