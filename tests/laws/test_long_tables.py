@@ -53,7 +53,7 @@ def test_a_size_that_the_sample_misses_still_counts(monkeypatch):
 @pytest.mark.parametrize("count", [0, 40, 3000])
 def test_diverged_runs_are_those_far_above_most_smaller_ones(count):
     runs = loss_curves(3000).sample(count, random_state=0)
-    runs["loss"] *= np.random.default_rng(0).lognormal(0, 0.4, count)
+    runs["loss"] *= np.resize([1, 1, 1, 1.6, 2, 4], count)
     judges = runs.sort_values("loss")[:: 1 + count // 300].reset_index().to_numpy().T
     number, params, tokens, loss = (judges[column].astype(float) for column in (0, 2, 3, 4))
     wanted = []
