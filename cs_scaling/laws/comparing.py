@@ -9,9 +9,10 @@ import pandas as pd
 
 from cs_scaling.errors import InputError, did_you_mean
 from cs_scaling.laws.allocation import FlopCount
-from cs_scaling.laws.auditing import CannotCheckError, learning_rate
 from cs_scaling.laws.bootstrap import MANY_UNITS, MIN_UNITS, check_resampling, jackknife_margin, resample
+from cs_scaling.laws.design_checks import learning_rate
 from cs_scaling.laws.display import Displayed
+from cs_scaling.laws.findings import CannotCheckError
 from cs_scaling.laws.forms.base import Arrays, Formula
 from cs_scaling.laws.forms.curves import Power
 from cs_scaling.laws.forms.surfaces import Chinchilla
@@ -24,6 +25,7 @@ from cs_scaling.laws.grouping import (
     replicate_groups,
     size_length_groups,
 )
+from cs_scaling.laws.members import Z_90
 from cs_scaling.laws.recipes import mixed_recipes
 from cs_scaling.laws.screening import Exclusion, TooFewRunsError, best_tuned, finished_runs, without_diverged
 from cs_scaling.laws.seeds import SAME_SIZE, USUAL_LUCK, has_one_seed, luck_between
@@ -38,7 +40,7 @@ MAX_RECIPES = 50
 SCALES = 5
 MAX_MULTIPLIER = 1000
 """A multiplier past this factor, either way, is given as this."""
-_TWO_SEEDS_APART = 1.645 * np.sqrt(2) * USUAL_LUCK
+_TWO_SEEDS_APART = Z_90 * np.sqrt(2) * USUAL_LUCK
 """Nine pairs of seeds in ten are nearer than this in ln(loss)."""
 _SAME_BUDGET = 0.1
 _BASELINES = ("baseline", "base", "adamw", "adam")
@@ -160,7 +162,7 @@ def _tuning_warnings(tuning: pd.DataFrame) -> Iterator[str]:
     if tuning["settings"].max() == 1:
         yield "Each recipe has one rate and batch at each size, so this may compare their tuning and not the recipes."
         return
-    most = tuning.sort_values(["bracketed", "settings"]).iloc[-1]
+    most = tuning.sort_values(["bracketed", "settings"], na_position="first").iloc[-1]
     for own in tuning.itertuples():
         if own.bracketed < most.bracketed - 0.25 or (own.settings < 0.7 * most.settings and own.bracketed != 1):
             shares = np.nan_to_num([own.bracketed, most.bracketed])

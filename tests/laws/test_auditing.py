@@ -61,3 +61,13 @@ def test_a_table_too_small_to_fit_is_a_finding_and_not_an_error():
     result = audit(SOUND.iloc[:2])
     assert "1 model size" in repr(result)
     assert "outliers" in result.skipped
+
+
+@pytest.mark.parametrize("unknown", [np.nan, 0, -1])
+def test_a_column_without_counts_skips_its_check_and_does_not_pass_it(unknown):
+    assert {"warmup", "repeated_data"} <= set(audit(SOUND.assign(steps=unknown, unique_tokens=unknown)).skipped)
+
+
+def test_steps_that_are_not_given_follow_from_the_batch():
+    (finding,) = found(SOUND.assign(steps=-1, batch_tokens=2.5e6), "warmup")
+    assert "up to 50% of a run" in finding.message

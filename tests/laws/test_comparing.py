@@ -92,3 +92,8 @@ def test_another_setting_that_varies_within_a_recipe_is_a_warning():
     swept = pd.concat([ladder().assign(weight_decay=decay) for decay in (0, 0.1)])
     found = compare(table(a=ladder(), b=swept), "recipe", resamples=0)
     assert found.warnings[0].startswith("b: The runs differ in weight_decay")
+
+
+def test_a_recipe_that_gives_no_rate_is_tuned_less_than_one_that_was_swept():
+    (warning,) = compare(table(a=ladder(), b=with_rates(ladder())), "recipe", resamples=0).warnings
+    assert warning.startswith("a was tuned less than b")

@@ -6,7 +6,7 @@ import pytest
 
 from cs_scaling.errors import InputError
 from cs_scaling.laws import compare, fit, load_runs
-from cs_scaling.laws.auditing import consistency, failed_runs
+from cs_scaling.laws.design_checks import consistency, failed_runs
 from cs_scaling.laws.screening import finished_runs, loss_runs
 from tests.laws.ladders import ladder
 
