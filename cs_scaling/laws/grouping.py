@@ -65,6 +65,11 @@ def related_groups(rows: pd.DataFrame) -> np.ndarray:
     return pd.factorize(labels)[0]
 
 
+def run_groups(rows: pd.DataFrame) -> np.ndarray:
+    """A label for each run's checkpoints. The branches of a trunk are separate runs."""
+    return related_groups(rows.drop(columns="trunk_id", errors="ignore"))
+
+
 def batch_column(rows: pd.DataFrame) -> str | None:
     return next((name for name in ("batch_tokens", "batch_size") if name in rows and rows[name].notna().any()), None)
 

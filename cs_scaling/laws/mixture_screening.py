@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from cs_scaling.laws.forms.mixing import Mixing
-from cs_scaling.laws.grouping import RATE_TOLERANCE, batch_column, joint_groups, levels, related_groups
+from cs_scaling.laws.grouping import RATE_TOLERANCE, batch_column, joint_groups, levels, run_groups
 from cs_scaling.laws.mixture_table import commonest, mixture_groups, scale_groups, weights_of
 from cs_scaling.laws.recipes import find_recipes
 from cs_scaling.laws.screening import Selection, list_rows
@@ -20,8 +20,7 @@ def small_runs(finished: Selection, targets: Sequence[str]) -> Selection:
     """Those of the size, length, rate and batch at which most mixtures were tried."""
     selection = finished
     if "tokens" in (rows := selection.rows):
-        runs = related_groups(rows.drop(columns="trunk_id", errors="ignore"))
-        ends = rows["tokens"].groupby([runs, mixture_groups(weights_of(rows))]).transform("max")
+        ends = rows["tokens"].groupby([run_groups(rows), mixture_groups(weights_of(rows))]).transform("max")
         selection = selection.without(rows["tokens"] < ends, "it is an earlier checkpoint of its run")
     mixtures = mixture_groups(weights_of(rows := selection.rows))
     selection = selection.without(~commonest(scale_groups(rows), mixtures), "most mixtures have another size or length")

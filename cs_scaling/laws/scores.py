@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cs_scaling.laws.ensemble import Ensemble, Fold
-from cs_scaling.laws.grouping import related_groups
+from cs_scaling.laws.grouping import run_groups
 from cs_scaling.laws.members import Z_90
 from cs_scaling.laws.score_map import LEAST_POINTS, ScoreMap
 from cs_scaling.laws.score_table import ScoreTable
@@ -124,6 +124,8 @@ class ScoreForecast:
         score, via = self.table.score, self.table.via
         if len(odd := self.table.odd_rows):
             yield f"{score} in {list_rows(odd + 1)} is out of range, or far below that of weaker runs, and is left out."
+        if self.table.top > 1 and np.nanmax(self.table.as_score(self.table.points["accuracy"].to_numpy())) <= 1:
+            yield f"{score} is read as percents, and none is over 1%. If they are fractions, remove that unit."
         if self.is_at_chance:
             instead = f"Go by {via}, which is forecast as `via`" if via else "Give --via the task's bits per byte"
             yield (
@@ -165,7 +167,7 @@ def _way(table: ScoreTable, column: str, ensemble: Ensemble, folds: Sequence[Fol
             f"{origin(points).source}: forecasting {table.score} needs {LEAST_POINTS} finished runs that have it and "
             f"{column}, and there are {len(points)}."
         )
-    run = pd.Series(related_groups(points.drop(columns="trunk_id", errors="ignore")), points.index)
+    run = pd.Series(run_groups(points), points.index)
     whole_run = (points["params"] * points["tokens"]).groupby(run).transform("max")
     tested = [pd.DataFrame(columns=["observed", "predicted", "mapped", "gain"], dtype=float)]
     for fold in folds:

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cs_scaling import InputError, forecast, write_report
+from cs_scaling import InputError, forecast, load_runs, write_report
+from cs_scaling.laws.score_table import ScoreTable
 from experiments.beyond_loss import olmo_scores
 from tests.laws.ladders import chinchilla, ladder
 
@@ -117,3 +118,47 @@ def test_one_failed_scoring_is_named_and_left_out(found, odd):
 def test_an_accuracy_is_no_error_rate_for_its_task_s_name():
     runs = scored().rename(columns={"task.acc": "find_errors.acc"})
     assert forecast(runs, BIG, score="find_errors.acc").to_dict()["score"]["read_as"] == "accuracy"
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "top"),
+    [
+        ("acc", ["0.2", "0.5", "0.9"], 1),
+        ("acc (%)", ["0.2", "0.5", "0.9"], 100),
+        ("acc_pct", ["0.2", "0.5", "0.9"], 100),
+        ("Percent correct", ["0.2", "0.5", "0.9"], 100),
+        ("percentile_task", ["0.2", "0.5", "0.9"], 1),
+        ("acc", ["0.2%", "0.5 %", "0.9%"], 100),
+        ("acc (%)", ["0.2%", "0.5", "0.9%"], 100),
+        ("acc", ["20%", "0.5", "0.9"], 1),
+    ],
+)
+def test_a_header_or_a_sign_says_that_small_scores_are_percents(header, cells, top):
+    table = ScoreTable.of(load_runs(ladder()[:3].assign(**{header: cells})), header, None)
+    assert table.top == top
+    assert table.finals["accuracy"].tolist() == pytest.approx([0.2 / top, 0.5 / top, 0.9 / top])
+
+
+def test_a_row_of_units_says_so_too(tmp_path):
+    (tmp_path / "runs.csv").write_text("params,tokens,loss,acc\nM,B,nats,%\n20,1,3.5,0.4\n40,1,3.3,0.8\n")
+    table = ScoreTable.of(load_runs(tmp_path / "runs.csv"), "acc", None)
+    assert table.finals["accuracy"].tolist() == pytest.approx([0.004, 0.008])
+
+
+def test_fractions_under_a_header_of_percents_are_warned_of():
+    found = forecast(scored().rename(columns={"task.acc": "task.acc (%)"}), BIG, score="task.acc")
+    assert "task.acc (%) is read as percents, and none is over 1%" in found.warnings[-2]
+    assert found.to_dict()["score"]["via"] == "task.bpb"
+
+
+@pytest.mark.parametrize("chance", [0.25, 25, "25%", np.nan])
+def test_percents_are_compared_with_chance_in_any_unit(found, chance):
+    runs = scored().assign(**{"task.acc": 100 * scored()["task.acc"], "task.chance": chance, "task.items": 5000})
+    score = forecast(runs, BIG, score="task.acc").predictions["score"].item()
+    assert score == pytest.approx(100 * found.predictions["score"].item(), rel=1e-4)
+
+
+def test_curves_may_name_their_score_accuracy():
+    curves = ladder(lengths=7).assign(run="one name", accuracy=lambda runs: 100 * accuracy(0.3 * runs["loss"]))
+    finals = ScoreTable.of(load_runs(curves), "accuracy", None).finals
+    assert finals["accuracy"].tolist() == pytest.approx(curves["accuracy"][6::7] / 100)

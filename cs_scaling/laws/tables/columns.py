@@ -155,6 +155,8 @@ def is_unit(cell: str) -> bool:
 
 def with_unit(header: str, unit: str) -> str:
     """The header, with a unit from the row below it where that changes the numbers."""
+    if "%" in unit and not recognise(header):
+        return f"{header} (%)"
     scaled = f"{header} ({_key(unit)})"
     return scaled if _key(unit) in _SCALES and recognise(scaled) else header
 
