@@ -11,6 +11,7 @@ import pandas as pd
 
 from cs_scaling.config.data import CHEAP_EPOCHS
 from cs_scaling.errors import InputError, did_you_mean
+from cs_scaling.io.decimals import to_numbers
 from cs_scaling.io.units import format_count, positive
 from cs_scaling.laws.arguments import Amount
 from cs_scaling.laws.display import Displayed
@@ -189,8 +190,9 @@ def _shares(runs: pd.DataFrame, targets: Targets) -> dict[str, float]:
 
 def _source_sizes(runs: pd.DataFrame, sources: pd.Index, given: Mapping[str, Amount]) -> pd.Series:
     """In tokens, or NaN."""
-    columns = runs.reindex(columns=[f"unique_tokens.{name}" for name in sources])
-    sizes = columns.apply(pd.to_numeric, errors="coerce").max().set_axis(sources).astype(float)
+    columns, place = runs.reindex(columns=[f"unique_tokens.{name}" for name in sources]), origin(runs).source
+    counts = columns.apply(lambda cells: to_numbers(cells, f"{place}, column {cells.name!r}", kind="count"))
+    sizes = counts.max().set_axis(sources)
     for name, size in given.items():
         if name not in sources:
             raise InputError(f"--source-tokens {name}: no run has that source. {did_you_mean(name, sources)}")

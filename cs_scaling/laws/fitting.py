@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 POOR_FIT = 0.03
 """The mean error past which a law does not describe its runs."""
 FORMAT, VERSION = "cs_scaling.law", 1
-_SAVED_COLUMNS = ("params", "tokens", "flops", "loss", "schedule", "run", "run_id", "warmup_steps")
+_SAVED_COLUMNS = ("params", "tokens", "flops", "loss", "unique_tokens", "schedule", "run", "run_id", "warmup_steps")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -16,9 +16,7 @@ from cs_scaling.io.units import positive
 from cs_scaling.laws.allocation import Allocation, CostModel
 from cs_scaling.laws.arguments import Amount, as_arrays, as_budgets
 from cs_scaling.laws.display import Displayed
-from cs_scaling.laws.ensemble import (
-    Ensemble,
-)
+from cs_scaling.laws.ensemble import Ensemble
 from cs_scaling.laws.experts import TotalParams, largest_within
 from cs_scaling.laws.grouping import experts_of, varies_experts
 from cs_scaling.laws.members import run_weights
@@ -128,7 +126,14 @@ class Forecast(Displayed):
         arrays = as_arrays({name: values for name, values in given.items() if values is not None})
         if len(arrays.keys() - {"experts"}) < (1 if (length := only_length(self.runs)) else 2):
             raise InputError("Give two of params, tokens and flops, as in predict(params=7e9, tokens=140e9).")
+        self._check_experts(arrays.get("experts", []))
         return self.at(load_targets({name: array.ravel() for name, array in arrays.items()}, length=length))
+
+    def _check_experts(self, asked: np.ndarray | list[float]) -> None:
+        if len(tried := self.experts_tried) == 1 and (np.fmax(asked, 1) != tried[0]).any():
+            raise InputError(
+                f"Every fitted run has experts = {tried[0]:g}. To predict another number, train 3 sizes with it."
+            )
 
     def allocate(
         self,
@@ -153,6 +158,7 @@ class Forecast(Displayed):
             raise NoBestSizeError.of(self.runs, self.no_best_size)
         data = self.unique_tokens if unique_tokens is None else cost.max_tokens
         choices = self.experts_tried if experts is None else [positive("experts", experts, "8")]
+        self._check_experts(choices)
         return min((self._allocate(flops, cost, data, each) for each in choices), key=lambda run: run.loss)
 
     def _allocate(self, flops: float, cost: CostModel, unique_tokens: float, experts: float) -> Allocation:
@@ -228,6 +234,9 @@ class Forecast(Displayed):
 
         if self.score:
             return self.score.plot(self.predictions, ax)
+        if self.no_best_size and self.gives_lengths:  # so the line is the runs' own best
+            reached = self.runs.groupby("flops")["loss"].min().cummin().reset_index()
+            return plot_frontier(self.runs, reached, self.predictions, ax=ax)
         flops = self.runs["flops"]
         budgets = np.geomspace(flops.min(), max([10 * flops.max(), *(1.5 * self.predictions["flops"])]), 30)
         affordable = budgets[[self.cost.largest(budget) > 1 for budget in budgets]]

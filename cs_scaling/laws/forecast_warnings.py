@@ -69,7 +69,11 @@ def _untried_experts(result: Forecast, allocated: pd.DataFrame) -> Iterator[str]
         return
     fewest, *_, most = result.experts_tried * 2
     if not result.predictions["experts"].between(fewest, most).all():
-        yield f"The runs have {fewest:g} to {most:g} experts. The range does not cover a number outside that."
+        yield (
+            f"The runs have {fewest:g} to {most:g} experts. The range does not cover a number outside that."
+            if fewest < most
+            else f"Every fitted run has experts = {most:g}, and the forecast is for that number whichever is asked."
+        )
     if fewest < most and (allocated["experts"] == most).any() and math.isinf(result.cost.max_params_total):
         yield (
             f"The most experts that were tried, {most:g}, do best, and more may do better still. To keep the model "

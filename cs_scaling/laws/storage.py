@@ -64,7 +64,7 @@ def _rebuilt(saved: dict[str, Any], function: Callable[..., Any] | None) -> Law:
         coefficients=coefficients,
         objective=float(saved["objective"]),
         objective_name=saved["objective_name"],
-        runs=runs.astype({name: float for name in ESSENTIAL if name in runs}),
+        runs=runs.astype({name: float for name in (*ESSENTIAL, "unique_tokens") if name in runs}),
         excluded=tuple(Exclusion(**exclusion) for exclusion in saved["excluded"]),
         warnings=tuple(saved["warnings"]),
         columns=saved["columns"],

@@ -63,3 +63,11 @@ def test_a_limit_on_size_holds_for_the_range_too_and_the_rest_goes_to_tokens():
 def test_scarce_data_asks_for_a_larger_model_and_gives_a_higher_loss(exact):
     scarce = forecast(ladder(), budgets=BUDGET, unique_tokens="10B").predictions.iloc[0]
     assert (scarce[["params", "loss"]] > exact.predictions.iloc[0][["params", "loss"]] * [1.2, 1.01]).all()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_without_a_best_size_the_figure_has_the_runs_own_best():
+    runs = ladder(lambda params, tokens: 2 + 1100 / tokens**0.31, noise=0.001)
+    found = forecast(runs, {"params": 3e9, "tokens": 6e10})
+    line = found.plot().axes[0].lines[0].get_ydata()
+    assert found.no_best_size and [line[0], line[-1]] == [runs["loss"][0], runs["loss"].min()]

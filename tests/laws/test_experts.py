@@ -1,6 +1,7 @@
 """The ladders here are synthetic, but for Clark et al.'s."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -110,3 +111,12 @@ def test_a_stray_run_with_experts_is_left_out_of_a_dense_forecast(runs):
     dense, found = runs[runs["experts"] == 1], forecast(runs[:26], budgets=1e21)
     assert found.predictions["loss"].item() == forecast(dense, budgets=1e21).predictions["loss"].item()
     assert "left out, in row 26" in found.warnings[0]
+
+
+def test_runs_with_one_number_of_experts_say_nothing_of_another(runs):
+    found = forecast(runs.query("experts == 4"), {"params": 1e9, "tokens": 2e10, "experts": 8})
+    assert "the forecast is for that number whichever is asked" in found.warnings[0]
+    for ask in (partial(found.predict, 1e9, 2e10), partial(found.allocate, 1e21)):
+        assert np.all(ask(experts=4).experts == 4)
+        with pytest.raises(InputError, match="Every fitted run has experts = 4"):
+            ask(experts=8)

@@ -148,3 +148,20 @@ def test_a_damaged_law_works_or_is_refused_but_never_crashes(tmp_path):
         except InputError:
             outcomes.add(InputError)
     assert outcomes == {Allocation, InputError}
+
+
+def test_a_saved_law_still_knows_that_its_runs_repeat_their_data(tmp_path):
+    runs = ladder(lambda params, tokens: chinchilla(params, 1e7), noise=0.001).assign(unique_tokens=1e7)
+    (law := fit(runs, resamples=0)).save(tmp_path / "law.json")
+    assert law.no_best_size != fit(runs.drop(columns="unique_tokens"), resamples=0).no_best_size
+    assert load_law(tmp_path / "law.json").no_best_size == law.no_best_size
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"fixed": value} for value in ({"E": "low"}, {"E": np.nan}, {"E": None}, ["E"], None)]
+    + [{"law": "hyperparameters", "tolerance": value} for value in (-1, "1%")],
+)
+def test_an_option_that_is_no_usable_number_is_named(options):
+    with pytest.raises(InputError, match=f"^{list(options)[-1]} "):
+        fit(ladder(), **options)

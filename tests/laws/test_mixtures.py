@@ -145,3 +145,8 @@ def test_a_forecast_of_a_study_of_mixtures_is_that_of_its_ladder():
 def test_a_stray_value_is_not_taken_for_a_target(cli, flags):
     status, _, error = cli("mix", "runs.csv", *flags.split())
     assert status == 2 and "follows no flag of its own" in error
+
+
+def test_a_table_may_write_its_sources_sizes_with_suffixes():
+    found = mix(table().assign(**{f"unique_tokens.{name}": size for name, size in SIZES.items()}), "loss.web")
+    assert found.compared.loc["natural"].tolist() == pytest.approx([100 / 111, 10 / 111, 1 / 111])

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from cs_scaling.errors import InputError, did_you_mean
+from cs_scaling.io.units import as_float
 from cs_scaling.laws.arguments import as_arrays
 from cs_scaling.laws.grouping import count_levels, related_groups
 from cs_scaling.laws.long_tables import is_long, sample_of
@@ -143,6 +144,15 @@ class Formula(Form):
     """A law with a formula, found by the solver. `fixed` holds coefficients at given values."""
 
     fixed: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        try:
+            fixed = {name: as_float(value) for name, value in self.fixed.items()}
+        except (AttributeError, TypeError, ValueError):
+            fixed = {"": np.nan}
+        if np.isnan(list(fixed.values())).any():
+            raise InputError(f'fixed takes a number for each coefficient, as in {{"E": 0}}; got {self.fixed!r}.')
+        object.__setattr__(self, "fixed", fixed)
 
     @property
     @abstractmethod

@@ -1,11 +1,13 @@
 """The best learning rate and batch size as powers of N and D."""
 
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from cs_scaling.errors import InputError
 from cs_scaling.laws.forms.base import Arrays, Estimate, Form
 from cs_scaling.laws.forms.frontiers import regress, require_log_squares
 from cs_scaling.laws.grouping import (
@@ -41,6 +43,8 @@ class Hyperparameters(Form):
         return "lr = c·N^p·D^q" + (f", {self.batch} = c_batch·D^r" if self.batch else "")
 
     def bind(self, runs: pd.DataFrame) -> Self:
+        if not (isinstance(self.tolerance, Real) and self.tolerance >= 0):
+            raise InputError(f"tolerance is a share of the best loss, such as 0.0025; got {self.tolerance!r}.")
         return replace(self, batch=self.batch or batch_column(runs) or "")
 
     def select(self, runs: pd.DataFrame) -> Selection:
