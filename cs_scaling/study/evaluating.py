@@ -136,8 +136,9 @@ def _score(
 
 def _scoring(runner: Runner[Any], run: PlannedRun, benchmark: Benchmark) -> PlannedRun:
     alone = [benchmark.replace(name=_STORED_AS).model_dump(mode="json")]
+    at_the_end = {"eval_every_steps": None, "eval_every_frac": None}  # only the final weights are scored
     try:
-        config = runner.config_type.model_validate(run.config | {"benchmarks": alone})
+        config = runner.config_type.model_validate(run.config | at_the_end | {"benchmarks": alone})
         info = runner.describe(config)
     except ValueError as error:
         raise InputError(f"The run {run.info.run_id} cannot be scored: {error}") from None
