@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import pandas as pd
+from pydantic import ValidationError
 
 from cs_scaling.config.key_paths import look_up
+from cs_scaling.errors import InputError
 from cs_scaling.io.units import format_count, format_flops
 from cs_scaling.laws import forecast
 from cs_scaling.laws.best_mixture import best_mixture
@@ -35,7 +37,7 @@ def decide(plan: Plan, runs: pd.DataFrame, store: Store) -> tuple[Decision | Non
         else:
             found = forecast(runs, budgets=budget, **plan.target.limits)
             big = write_big_run(found, runs, plan, store, budget, path, name)
-    except ValueError as error:  # or a config of a kind that only the notebook which swept it knows
+    except (InputError, ValidationError) as error:  # the second for a kind that only the sweep's notebook knows
         return None, [f"No big run was written. {error}"]
     run, expected = big.config, big.forecast
     assert expected.params and big.devices

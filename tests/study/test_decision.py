@@ -76,6 +76,16 @@ def test_a_sweep_ends_with_the_big_run_whose_command_trains_it_and_tests_the_for
     assert Path(big["grid"]).read_text() == edited
 
 
+def test_a_fault_in_deciding_is_not_passed_off_as_a_reason(sweep, monkeypatch):
+    def broken(*_, **__):
+        raise ValueError("operands could not be broadcast together")
+
+    monkeypatch.setattr("cs_scaling.study.decision.forecast", broken)
+    with pytest.raises(ValueError, match="broadcast"):
+        sweep()
+    assert Path("runs/my study/results.csv").is_file()
+
+
 def test_the_audit_says_when_the_check_finds_a_better_rate_than_the_recipe_s(sweep):
     sweep(runner="HotterRunner")
     (finding,) = (finding for finding in audit("runs/my study").findings if finding.check == "learning_rate")
