@@ -122,9 +122,8 @@ def test_an_edit_to_the_plug_in_is_noticed(folder):
 
 def test_the_big_run_s_file_keeps_its_id_and_its_expected_curves(folder):
     plan = Study(load_grid("runs/ladder/big.yaml", {"execution.stop_off_track": True}), Store("runs")).plan
-    found = {"run_id": plan.runs[0].info.run_id, **plan.forecast.model_dump(mode="json")}
-    expected = pinned("store_2", "big.yaml", found)
-    assert {name: found[name] for name in expected} == expected
+    found = {"run_id": plan.runs[0].info.run_id, **plan.forecast.model_dump(mode="json", exclude_unset=True)}
+    assert found == pinned("store_2", "big.yaml", found)
 
 
 def test_a_big_run_s_file_that_nobody_edited_may_be_written_again(tmp_path):
