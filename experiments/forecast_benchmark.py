@@ -21,6 +21,7 @@ from cs_scaling.laws.forms.surfaces import Coupled
 from cs_scaling.laws.members import Member
 from cs_scaling.laws.prior import Landmarks, Prior
 from cs_scaling.laws.screening import TooFewRunsError, loss_runs, without_diverged
+from cs_scaling.laws.trends import off_trend_runs
 from cs_scaling.study.isoflops import isoflop_curves
 from experiments.published import studies_folder
 
@@ -51,6 +52,10 @@ class Case:
         return without_diverged(loss_runs(self.seen)).rows
 
     @cached_property
+    def off_trend(self):
+        return off_trend_runs(self.rows)
+
+    @cached_property
     def without_prior(self):
         """The usual method, with the fits and the backtest of all its members but the last."""
         usual = default_config(self.rows)
@@ -70,7 +75,7 @@ class Case:
                 ],
             )
         last, folds = self.tested[key]
-        return build_ensemble(self.rows, replace(usual, **constants), [*fits, last], folds)
+        return build_ensemble(self.rows, replace(usual, **constants), [*fits, last], folds).doubting(self.off_trend)
 
     def forecast(self, ensemble):
         return Forecast(ensemble, pd.DataFrame(), pd.DataFrame(), (), (), {}, CostModel(FlopCount.of(self.rows)))

@@ -79,6 +79,8 @@ class Ensemble:
     drift: float
     size_drift: float
     unique_tokens: np.ndarray | float
+    dissent: tuple[MemberFit, ...] = ()
+    """Fits that have no weight, but that the range must reach."""
 
     @property
     def splits_budgets(self) -> bool:
@@ -87,7 +89,13 @@ class Ensemble:
 
     def with_experts(self, experts: np.ndarray | float) -> "Ensemble":
         """For runs to predict that have so many."""
-        return replace(self, fits=tuple(replace(fit, experts=experts) for fit in self.fits))
+        fits, dissent = (tuple(replace(fit, experts=experts) for fit in each) for each in (self.fits, self.dissent))
+        return replace(self, fits=fits, dissent=dissent)
+
+    def doubting(self, runs: pd.Index) -> "Ensemble":
+        """With a range that reaches what the other runs say. These may be undertuned, or the start of a bend."""
+        member, others = self.fits[self.weights.argmax()].member, self.runs.drop(runs)
+        return replace(self, dissent=(member.fit(others),)) if len(runs) and member.form.can_fit(others) else self
 
     def given(self, unique_tokens: np.ndarray | float, experts: np.ndarray | float) -> "Ensemble":
         """For runs to predict that also have this much data."""
@@ -117,7 +125,8 @@ class Ensemble:
         extrapolation = np.fmax(self.drift * distance(self.runs, params, tokens), np.sqrt(of_fits))
         off_line = OFF_LINE_DRIFT * _distance_off_line(self.runs, params, tokens)
         repeats = REPEAT_DOUBT * (centre - self._log_loss(params, tokens))
-        return Z_90 * np.sqrt(self.scatter**2 + self.luck**2 + extrapolation**2 + off_line**2 + repeats**2)
+        usual = Z_90 * np.sqrt(self.scatter**2 + self.luck**2 + extrapolation**2 + off_line**2 + repeats**2)
+        return np.sqrt(usual**2 + sum((fit.log_loss(params, fresh) - centre) ** 2 for fit in self.dissent))
 
     def size_margin(self, cost: CostModel, flops: float, params: float) -> float:
         """Half the 90% range of the log of the best size, `params`, for a budget."""

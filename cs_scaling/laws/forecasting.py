@@ -27,7 +27,7 @@ from cs_scaling.laws.forms import make_form
 from cs_scaling.laws.forms.base import Formula
 from cs_scaling.laws.forms.curves import Power
 from cs_scaling.laws.forms.surfaces import Overtraining
-from cs_scaling.laws.grouping import collinear, count_levels, varies_experts
+from cs_scaling.laws.grouping import collinear, count_levels, experts_of, varies_experts
 from cs_scaling.laws.members import Member
 from cs_scaling.laws.mixture_table import ladder_rows, varies_mixture
 from cs_scaling.laws.prior import LEAST_PARAMS
@@ -37,6 +37,7 @@ from cs_scaling.laws.screening import Selection, TooFewRunsError, list_rows, los
 from cs_scaling.laws.seeds import SAME_SIZE
 from cs_scaling.laws.tables.runs import Table, at_one_length, gives_lengths, load_runs, origin
 from cs_scaling.laws.targets import are_budgets, load_targets, only_length
+from cs_scaling.laws.trends import off_trend_runs
 
 _EMPHASES = (0.0, 0.5, 1.0)
 _SIZES = ["params", "tokens", "flops"]
@@ -100,7 +101,9 @@ def forecast(
     unique = np.full(len(result.predictions), result.unique_tokens)
     if targets is not None and first_budget:
         unique[:first_budget] = result.data_for(targets)
-    warnings = forecast_warnings(result, result.predictions[first_budget:], unique)
+    warnings = [*forecast_warnings(result, result.predictions[first_budget:], unique)]
+    if targets is not None and "experts" not in result.predictions and (experts_of(targets) != 1).any():
+        warnings.append("Every fitted run is dense, and so is the forecast, whatever number of experts is asked.")
     return replace(result, warnings=(*selection.warnings, *warnings, *(scored.warnings() if scored else ())))
 
 
@@ -129,7 +132,8 @@ def fit_ensemble(rows: pd.DataFrame, law: str | Callable[..., Any] | None = None
     config = usual(rows) if law is None else _config_for_law(law, rows)
     config.members[0].form.check(rows)
     folds = backtest_members(rows, config.members)
-    return build_ensemble(rows, config, [member.fit(rows) for member in config.members], folds), folds
+    ensemble = build_ensemble(rows, config, [member.fit(rows) for member in config.members], folds)
+    return ensemble if varies_experts(rows) else ensemble.doubting(off_trend_runs(rows)), folds
 
 
 def default_config(rows: pd.DataFrame) -> EnsembleConfig:

@@ -39,12 +39,13 @@ class Landmarks:
     def traits(self, c: Arrays) -> np.ndarray:
         """The logs of a coupled law's traits [..., trait], none of which depends on the units of loss, N or D.
 
-        They are the share of the lowest loss that is above E, the exponent of compute along the frontier,
-        alpha/beta, k, and the size term over the data term amid the runs.
+        They are the reducible part of the lowest loss over E, the exponent of compute along the frontier, alpha/beta,
+        k, and the size term over the data term amid the runs. The first is odds, and not a share, so that a floor
+        near 0 is as unlikely as one near the lowest loss.
         """
         alpha, beta, k = c["alpha"], c["beta"], c["k"]
         balance = c["A"] * self.params**-alpha / (c["B"] * self.tokens**-beta)
-        reducible = np.maximum(1 - c["E"] / self.loss, 1e-6)
+        reducible = np.maximum(self.loss / np.maximum(c["E"], 1e-6 * self.loss) - 1, 1e-6)
         return np.log(np.stack([reducible, k * alpha * beta / (alpha + beta), alpha / beta, k, balance], axis=-1))
 
 
@@ -55,8 +56,8 @@ class Prior:
     A law's misfit does not average out as noise does, so no table counts for more than `trust` independent runs.
     """
 
-    centre: tuple[float, ...] = (0.323, 0.129, 1.18, 0.446)
-    spread: tuple[float, ...] = (0.46, 0.29, 0.23, 0.42)
+    centre: tuple[float, ...] = (0.477, 0.131, 1.18, 0.446)
+    spread: tuple[float, ...] = (0.68, 0.28, 0.23, 0.41)
     trust: float = 12.0
 
     def deviations(self, traits: np.ndarray) -> np.ndarray:
@@ -104,6 +105,6 @@ class Prior:
     def _start(self, loss: np.ndarray) -> np.ndarray:
         """The law at the prior's centre, as the unknowns of `Surface`."""
         reducible, exponent, _, k = self.centre
-        unit, floor = np.exp(np.log(loss).mean()), (1 - reducible) * loss.min()
+        unit, floor = np.exp(np.log(loss).mean()), loss.min() / (1 + reducible)
         term = np.log(unit - floor) - k * np.log(2)
         return np.array([[floor / unit, term, term, 2 * exponent, 2 * exponent, k]])

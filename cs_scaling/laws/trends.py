@@ -142,15 +142,15 @@ def optimum_out_of_reach(rows: pd.DataFrame, surface: LossAt) -> str | None:
     return None
 
 
+def off_trend_runs(rows: pd.DataFrame) -> pd.Index:
+    """Those of the largest size, if `largest_off_trend` warns of it."""
+    sound, top, miss, _ = _largest_against_trend(rows)
+    return rows.index[(rows["params"] >= sound["params"][top].min()) & bool(miss)]
+
+
 def largest_off_trend(rows: pd.DataFrame) -> Iterator[str]:
     """A warning, if the smaller sizes predict the largest badly, or are too few to and the largest does worse."""
-    sound = _sound(rows.iloc[sample_of(len(rows))])
-    top = _largest(sound)
-    smaller = sound[~top]
-    if Coupled().can_fit(smaller) and len(set(size_length_groups(smaller))) >= Coupled().free + 2:
-        miss, expected = _miss_of_largest(sound, top), "what the smaller sizes predict"
-    else:
-        miss, expected = _rise_to_largest(sound, top), "that of the size before it at equal tokens"
+    sound, top, miss, expected = _largest_against_trend(rows)
     if miss:
         advice = "Tune its learning rate" if miss > 0 else "Check that the smaller sizes are as well tuned"
         yield (
@@ -159,6 +159,16 @@ def largest_off_trend(rows: pd.DataFrame) -> Iterator[str]:
             f"{expected}, and it sways a forecast most. {advice}, or compare the result without it: "
             f'--where "params < {math.floor(sound["params"][top].min())}"'
         )
+
+
+def _largest_against_trend(rows: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray, float, str]:
+    """The runs that are judged, which of them are largest, their miss in ln(loss), and what they miss."""
+    sound = _sound(rows.iloc[sample_of(len(rows))])
+    top = _largest(sound)
+    smaller = sound[~top]
+    if Coupled().can_fit(smaller) and len(set(size_length_groups(smaller))) >= Coupled().free + 2:
+        return sound, top, _miss_of_largest(sound, top), "what the smaller sizes predict"
+    return sound, top, _rise_to_largest(sound, top), "that of the size before it at equal tokens"
 
 
 def _largest(rows: pd.DataFrame) -> np.ndarray:

@@ -188,3 +188,11 @@ def test_the_band_starts_where_the_best_size_is_one_that_was_trained():
     band = result.plot().axes[0].collections[1].get_paths()[0].vertices
     assert result.allocate(band[:, 0].min()).params >= 2e8
     assert band[:, 0].max() > result.runs["flops"].max()
+
+
+def test_dense_runs_warn_that_they_cannot_forecast_experts():
+    def warns(experts):
+        found = forecast(ladder(), {"params": [1e9], "tokens": [2e10], "experts": [experts]})
+        return any("Every fitted run is dense" in warning for warning in found.warnings)
+
+    assert (warns(1), warns(8)) == (False, True)

@@ -43,8 +43,17 @@ def test_it_yields_to_runs_that_follow_another_law():
     assert found["loss"] == pytest.approx(steep(1e9, 2.56e10), rel=0.02)
 
 
-def test_an_undertuned_top_size_is_named_and_the_range_still_holds_the_law():
-    runs = ladder(noise=0.002)
+def test_runs_that_fall_steeply_only_at_first_do_not_sink_the_floor():
+    def slow_start(params, tokens):
+        return usual(params, tokens) + 6 * (1e15 / (params * tokens)) ** 0.5
+
+    runs = ladder(slow_start, sizes=3, lengths=3, noise=0.01)
+    assert WITH_PRIOR.fit(load_runs(runs)).coefficients["E"] > 1.8 / 2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_undertuned_top_size_is_named_and_the_range_still_holds_the_law(seed):
+    runs = ladder(noise=0.002, seed=seed)
     runs.loc[runs["params"] == runs["params"].max(), "loss"] *= 1.03
     found = forecast(runs, {"params": [1e9], "tokens": [2.56e10]})
     assert any("off the trend" in warning for warning in found.warnings)
