@@ -54,7 +54,8 @@ def olmo():
         if run.params > 1e9:
             expected = law.predict(run.params, run.tokens).iloc[0][["loss", "low", "high"]]
             recorded = RecordedForecast(
-                **expected, curves=expected_curves(ladder, law.ensemble.loss, run.params, run.tokens)
+                **expected,
+                curves=expected_curves(ladder, law.ensemble.loss, law.ensemble.margin, run.params, run.tokens),
             )
             yield {"run": name, **watched(run.curve, run.tokens, run.loss, recorded)}
 

@@ -213,11 +213,13 @@ class ExpectedCurve(Config):
     ratios: tuple[Positive, ...]
     margins: tuple[Positive, ...]
     """Half the 90% range of the log of each ratio."""
+    band: tuple[Positive, ...] | None = None
+    """Half the 90% range of the log of each loss. By default the forecast's range and the ratio's add in squares."""
 
     @model_validator(mode="after")
     def _has_whole_points(self) -> Self:
-        if not 0 < len(self.fractions) == len(self.ratios) == len(self.margins):
-            raise ValueError("fractions, ratios and margins must be equally long, and not empty")
+        if not 0 < len(self.fractions) == len(self.ratios) == len(self.margins) == len(self.band or self.ratios):
+            raise ValueError("fractions, ratios, margins and band must be equally long, and not empty")
         if list(self.fractions) != sorted(set(self.fractions)):
             raise ValueError("fractions must rise")
         return self

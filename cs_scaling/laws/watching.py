@@ -54,8 +54,13 @@ def log_levels(curve: Curve, column: Column, tokens: np.ndarray) -> np.ndarray:
     return np.log((sums[1] - sums[0]) / (WINDOW * tokens))
 
 
-def expected_curves(ladder: Sequence[LadderRun], law: LossAt, params: float, tokens: float) -> list[ExpectedCurve]:
-    """Of the validation loss, if the ladder was scored on the way, and of the training loss."""
+def expected_curves(
+    ladder: Sequence[LadderRun], law: LossAt, margin: LossAt, params: float, tokens: float
+) -> list[ExpectedCurve]:
+    """Of the validation loss, if the ladder was scored on the way, and of the training loss.
+
+    `margin` is half the 90% range of the law's log. Early in the run, the law is hardly extrapolated, so that is small.
+    """
     if len(ladder) < LEAST_RUNS:
         return []
     sizes, lengths = np.array([run[:2] for run in ladder]).T
@@ -66,16 +71,21 @@ def expected_curves(ladder: Sequence[LadderRun], law: LossAt, params: float, tok
         return np.log(law(size, FRACTIONS[:, None] * length) / law(size, length))
 
     curves, own_fall = [], fall(np.array([params]), np.array([tokens]))[:, 0]
+    of_law = margin(np.full(len(FRACTIONS), params), FRACTIONS * tokens)
+    drift = _DRIFT * max(-place.sum(axis=1).max(), 0)
     for column in get_args(Column):
         levels = np.transpose([log_levels(run.curve, column, run.tokens * FRACTIONS) for run in ladder])
         excess = levels - finals - fall(sizes, lengths)
         if (known := np.isfinite(excess).sum(axis=1) >= LEAST_RUNS).any():
             carried, noise = np.transpose([_extrapolated(place, each) for each in excess[known]])
-            above = own_fall[known] + carried
-            drift = _DRIFT * (own_fall[known] + np.abs(carried)) * max(-place.sum(axis=1).max(), 0)
-            margins = Z_90 * np.sqrt(noise**2 + drift**2 + _LEAST_SCATTER[column] ** 2)
-            ratios, margins = np.round([np.exp(above), margins], 4).tolist()
-            curves.append(ExpectedCurve(of=column, fractions=FRACTIONS[known].tolist(), ratios=ratios, margins=margins))
+            scatter = np.hypot(noise, _LEAST_SCATTER[column])
+            found = {
+                "ratios": np.exp(own_fall[known] + carried),
+                "margins": Z_90 * np.hypot(scatter, drift * (own_fall[known] + np.abs(carried))),
+                "band": np.hypot(of_law[known], Z_90 * np.hypot(scatter, drift * carried)),
+            }
+            points = {name: values.round(4).tolist() for name, values in found.items()}
+            curves.append(ExpectedCurve(of=column, fractions=FRACTIONS[known].tolist(), **points))
     return curves
 
 
@@ -122,8 +132,8 @@ class Track:
 
 def band(forecast: RecordedForecast, expected: ExpectedCurve) -> tuple[np.ndarray, np.ndarray]:
     """The log of the loss to expect at each fraction, and half its 90% range."""
-    half = np.hypot(np.log(forecast.high / forecast.low) / 2, expected.margins)
-    return np.log(forecast.loss) + np.log(expected.ratios), half
+    half = expected.band or np.hypot(np.log(forecast.high / forecast.low) / 2, expected.margins)
+    return np.log(forecast.loss) + np.log(expected.ratios), np.array(half)
 
 
 def track(curve: Curve, tokens: float, forecast: RecordedForecast | None) -> Track | None:

@@ -27,7 +27,8 @@ def curves_to_expect(
         for each in sweep_status([run for run in plan.runs if run.info.run_id in fitted], store).runs
         if each.result and (outcome := each.result.outcome).curve
     ]
-    return tuple(expected_curves(ladder, found.ensemble.with_experts(experts).loss, params, tokens))
+    law = found.ensemble.with_experts(experts)
+    return tuple(expected_curves(ladder, law.loss, law.margin, params, tokens))
 
 
 def tracks(plan: Plan, runs: Sequence[RunStatus], store: Store) -> dict[str, "Track"]:

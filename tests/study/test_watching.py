@@ -27,11 +27,11 @@ def curve_of(params, tokens, until=1.0, factor=1.0, since=0.0):
     return {"tokens": list(done * tokens), "loss": list(1.02 * loss), "validation.loss": list(loss)}
 
 
-def recorded(error=0.0):
+def recorded(error=0.0, margin=lambda params, tokens: np.full(len(tokens), 0.025)):
     runs = [LadderRun(*run, curve_of(*run[:2])) for run in ladder().itertuples(index=False)]
     loss = chinchilla(*BIG) * (1 + error)
     return RecordedForecast(
-        loss=loss, low=loss / 1.025, high=loss * 1.025, curves=expected_curves(runs, chinchilla, *BIG)
+        loss=loss, low=loss / 1.025, high=loss * 1.025, curves=expected_curves(runs, chinchilla, margin, *BIG)
     )
 
 
@@ -46,12 +46,18 @@ def test_a_healthy_run_is_on_track_and_soon_corrects_the_forecast():
     assert str(third).startswith("on track: at 30% its validation loss is 2.0% below")
 
 
-@pytest.mark.parametrize(("factor", "clearly_worse"), [(1.06, False), (1.1, True), (0.9, False)])
+@pytest.mark.parametrize(("factor", "clearly_worse"), [(1.05, False), (1.1, True), (0.9, False)])
 def test_a_run_that_leaves_the_band_is_off_track_from_there_on(factor, clearly_worse):
     found = track(curve_of(*BIG, 0.5, factor, since=0.32), BIG[1], recorded())
     assert (found.since, found.is_clearly_worse) == (0.35, clearly_worse)
     assert found.loss == pytest.approx(factor * chinchilla(*BIG), rel=1e-3)
     assert "off track since 35% of the run" in str(found)
+
+
+def test_early_in_a_run_the_band_is_as_narrow_as_the_law_is_there():
+    slow = curve_of(*BIG, 0.1, factor=1.03)
+    assert track(slow, BIG[1], recorded()).since is None
+    assert track(slow, BIG[1], recorded(margin=lambda params, tokens: 0.025 * (tokens / BIG[1]) ** 0.5)).since == 0.05
 
 
 def test_one_odd_point_is_no_alarm_and_bad_data_shows_in_the_training_loss_alone():
