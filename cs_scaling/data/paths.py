@@ -115,7 +115,7 @@ def _odd_file_warnings(files: Sequence[AnyPath]) -> list[str]:
 
 
 def holds_tokens(pattern: str) -> bool:
-    """Whether a path or a glob names token files, and no text."""
+    """Whether a path or a glob names a prepared folder, or has a token file among its first hundred files."""
     found = matches(pattern)
     if _is_store(found[0]):
         return True

@@ -1,7 +1,6 @@
 """Figures of how to spend a budget, and of what one recipe saves against another."""
 
 from collections.abc import Mapping
-from itertools import cycle
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from cs_scaling.plots.scales import LABELS, scaled_axes, shade_by
-from cs_scaling.plots.style import PALETTE, axes, figure_of, finished, plain
+from cs_scaling.plots.style import PALETTE, axes, colours_of, figure_of, finished, plain
 
 _ONE_BUDGET = 1.021
 """Whole steps miss a budget by up to 1% on either side."""
@@ -58,10 +57,14 @@ def plot_allocation(
     return finished(ax, "upper left")
 
 
-def plot_frontiers(frontiers: Mapping[str, pd.DataFrame], *, ax: Axes | None = None) -> Figure:
+def plot_frontiers(
+    frontiers: Mapping[str, pd.DataFrame], *, colours: Mapping[str, str] | None = None, ax: Axes | None = None
+) -> Figure:
     """Several recipes' best `loss` against `flops`, by name, each with the band `low` to `high` if it has one."""
     ax = scaled_axes(ax, "flops", "loss", ylabel="Best loss for the budget")
-    for (name, frontier), colour in zip(frontiers.items(), cycle(PALETTE)):
+    colours = colours or colours_of(frontiers)
+    for name, frontier in frontiers.items():
+        colour = colours[name]
         ax.plot(frontier["flops"], frontier["loss"], color=colour, label=plain(name))
         if "low" in frontier:
             ax.fill_between(frontier["flops"], frontier["low"], frontier["high"], color=colour, alpha=0.15, lw=0)
@@ -89,14 +92,18 @@ def mark_extrapolation(ax: Axes, largest: float) -> None:
         ax.set_xlim(left, right)
 
 
-def plot_multipliers(multipliers: pd.DataFrame, baseline: str, *, ax: Axes | None = None) -> Figure:
+def plot_multipliers(
+    multipliers: pd.DataFrame, baseline: str, *, colours: Mapping[str, str] | None = None, ax: Axes | None = None
+) -> Figure:
     """Each recipe's compute multiplier against compute. The table has recipe, flops, multiplier, low and high."""
     ax = scaled_axes(ax, "flops", "multiplier", ylabel="Compute multiplier")
     ax.set_xlabel(f"Training FLOPs of {plain(baseline)}")
-    ax.axhline(1, color="0.4", linewidth=1, linestyle="--", label=plain(baseline))
+    colours = colours or colours_of([baseline, *map(str, multipliers["recipe"])])
+    ax.axhline(1, color=colours[baseline], linewidth=1, linestyle="--", label=plain(baseline))
     for recipe, rows in multipliers.groupby("recipe", sort=False):
-        (line,) = ax.plot(rows["flops"], rows["multiplier"], marker="o", label=plain(recipe))
-        ax.fill_between(rows["flops"], rows["low"], rows["high"], color=line.get_color(), alpha=0.15, linewidth=0)
+        colour = colours[str(recipe)]
+        ax.plot(rows["flops"], rows["multiplier"], marker="o", color=colour, label=plain(recipe))
+        ax.fill_between(rows["flops"], rows["low"], rows["high"], color=colour, alpha=0.15, linewidth=0)
     ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}×"))
     ax.legend(frameon=False, ncols=4, loc="lower left", bbox_to_anchor=(0, 1))
     return figure_of(ax)

@@ -1,7 +1,6 @@
 """Figures of mixtures of experts."""
 
-from collections.abc import Sequence
-from itertools import cycle
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -10,16 +9,20 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cs_scaling.plots.scales import scaled_axes
-from cs_scaling.plots.style import PALETTE, axes, figure_of, finished
+from cs_scaling.plots.style import axes, colours_of, figure_of, finished
 
 
-def plot_experts(runs: pd.DataFrame, frontier: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
+def plot_experts(
+    runs: pd.DataFrame, frontier: pd.DataFrame, *, colours: Mapping[float, str] | None = None, ax: Axes | None = None
+) -> Figure:
     """`loss` against `flops` for each number of `experts`: runs as dots, and `Forecast.by_experts` as lines."""
     ax = scaled_axes(ax, "flops", "loss")
-    for (experts, line), colour in zip(frontier.groupby("experts"), cycle(PALETTE)):
-        own = runs[runs["experts"] == experts]
+    numbers = sorted(frontier["experts"].unique())
+    colours = colours or colours_of(numbers)
+    for experts in numbers:
+        own, line, colour = runs[runs["experts"] == experts], frontier[frontier["experts"] == experts], colours[experts]
         ax.plot(own["flops"], own["loss"], "o", color=colour, markersize=3.5, alpha=0.7)
-        ax.plot(line["flops"], line["loss"], color=colour, label="Dense" if experts == 1 else f"{experts:g} experts")
+        ax.plot(line["flops"], line["loss"], color=colour, label="dense" if experts == 1 else f"{experts:g} experts")
     return finished(ax, "upper right")
 
 

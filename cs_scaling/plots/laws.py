@@ -5,13 +5,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from cs_scaling.io.units import format_count
 from cs_scaling.plots.scales import scaled_axes, shade_by
-from cs_scaling.plots.style import PALETTE, axes, finished
+from cs_scaling.plots.style import PALETTE, finished
 
 _ERROR = "Predicted / observed − 1"
+_LEAST_ERROR = 0.001
 
 
 def _points(ax: Axes, table: pd.DataFrame, x: str, y: str, colour: str = "params") -> ScalarMappable | None:
@@ -56,7 +57,7 @@ def plot_frontier(
         ax.errorbar(predictions["flops"], predictions["loss"], reach, fmt="D", ms=4, color="black", label="Forecast")
         if "params_low" in predictions and len(sized := predictions.dropna(subset="params_low")):
             _label_size(ax, sized.loc[sized["flops"].idxmax()])
-    return finished(ax)
+    return finished(ax, "upper right")
 
 
 def _label_size(ax: Axes, run: pd.Series) -> None:
@@ -87,23 +88,27 @@ def plot_curve(
 def plot_residuals(residuals: pd.DataFrame, x: str = "flops", *, ax: Axes | None = None) -> Figure:
     """The relative `error` of each fitted run against `x`, as in `Law.residuals`."""
     ax = scaled_axes(ax, x, _ERROR, log=(True, False))
-    ax.axhline(0, color=PALETTE[-1], linewidth=0.8)
     _points(ax, residuals, x, "error", "tokens" if x == "params" else "params")
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    _mark_errors(ax)
     return finished(ax)
 
 
 def plot_backtest(backtest: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     """The `error` on hidden runs against their `reach`, for each `fold`, as in `Forecast.backtest`."""
-    ax = axes(ax, "Hidden run's compute / largest fitted run's", _ERROR, logx=True)
-    ax.axhline(0, color=PALETTE[-1], linewidth=0.8)
+    ax = scaled_axes(ax, "Hidden run's compute / largest fitted run's", _ERROR, log=(True, False))
     for (fold, runs), colour in zip(backtest.groupby("fold"), PALETTE, strict=False):
         ax.scatter(runs["reach"], runs["error"], s=18, color=colour, alpha=0.8, linewidths=0, label=f"Fold {fold}")
     if backtest.empty:
         ax.set_xlim(1, 10)
         ax.text(0.5, 0.6, "Too few runs for a backtest", transform=ax.transAxes, ha="center")
-    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
-    ax.xaxis.set_minor_formatter(NullFormatter())
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    _mark_errors(ax)
     return finished(ax)
+
+
+def _mark_errors(ax: Axes) -> None:
+    """Percents around a line at 0, over enough of a range that rounding does not look like a pattern."""
+    ax.axhline(0, color=PALETTE[-1], linewidth=0.8)
+    low, high = ax.get_ylim()
+    ax.set_ylim(min(low, -_LEAST_ERROR), max(high, _LEAST_ERROR))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))

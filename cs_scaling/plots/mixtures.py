@@ -19,7 +19,7 @@ def plot_mixtures(tried: pd.DataFrame, losses: np.ndarray, compared: pd.DataFram
     is_own = ax is None
     ax, places = axes(ax, "Weight", ""), np.arange(tried.shape[1])
     if is_own:
-        figure_of(ax).set_figheight(min(20, max(3, 1.4 + 0.3 * len(places))))
+        figure_of(ax).set_figheight(min(20, max(4.2, 1.4 + 0.3 * len(places))))
     spread = np.linspace(-0.25, 0.25, len(tried))[:, None]
     shades = np.repeat(losses, len(places))
     dots = ax.scatter(tried.to_numpy().ravel(), (places + spread).ravel(), 14, shades, cmap="viridis", linewidths=0)

@@ -9,6 +9,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
+from cs_scaling.plots.scales import scaled_axes
 from cs_scaling.plots.style import PALETTE, axes, figure_of, finished, plain
 
 _LABELS = {
@@ -73,7 +74,7 @@ def plot_lengths(
     edges: Sequence[float], trained: Sequence[int], dropped: Sequence[int], *, ax: Axes | None = None
 ) -> Figure:
     """A histogram of lengths, with the dropped responses stacked on the trained."""
-    ax = axes(ax, "Length of a response (time)", "Responses", logx=True)
+    ax = scaled_axes(ax, "Length of a response (time)", "Responses", log=(True, False))
     ax.stairs(trained, edges, fill=True, color=PALETTE[0], label="trained on")
     ax.stairs(np.add(trained, dropped), edges, baseline=trained, fill=True, color=PALETTE[1], label="dropped")
     return finished(ax)

@@ -12,9 +12,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from cs_scaling.errors import InputError
 from cs_scaling.plots.scales import scaled_axes, shade_by
-from cs_scaling.plots.style import PALETTE, axes, finished, plain
+from cs_scaling.plots.style import PALETTE, finished, plain
 
 _WORST_SHOWN, _EARLY = 0.3, 0.05
+_LONG_CURVE = 30
 
 
 def plot_loss_curves(
@@ -28,7 +29,7 @@ def plot_loss_curves(
     """A line for each `run_id`: its `loss` against `x`, shaded by `params`, as `load_curves` gives them.
 
     A run whose `status` is diverged is dashed, and may leave the frame. `smooth` averages each point of a long curve
-    with a few neighbours. The frame may cut off the first twentieth of a run.
+    with a few neighbours. The frame may cut off the first twentieth of such a curve.
     """
     usable = curves[np.isfinite(curves["loss"]) & (curves["loss"] > 0) & (curves[x] > 0)].sort_values(x)
     if usable.empty:
@@ -52,7 +53,8 @@ def plot_loss_curves(
         style = {"colors": PALETTE[1], "linewidths": width, "linestyles": "--", "alpha": alpha, "label": "Diverged"}
         ax.add_collection(LineCollection(lost, **style))  # type: ignore[arg-type]
     # The first steps fall so far that they would squeeze the rest.
-    early = points[:, 0] < _EARLY * usable.groupby("run_id")[x].transform("max").to_numpy()
+    along = usable.groupby("run_id")[x]
+    early = ((usable[x] < _EARLY * along.transform("max")) & (along.transform("size") >= _LONG_CURVE)).to_numpy()
     framed = points[~early] if broken.all() else points[~broken & ~early]
     ax.set(xlim=(points[~early, 0].min() / 1.1, points[:, 0].max() * 1.3))
     ax.set(ylim=(framed[:, 1].min() / 1.04, framed[:, 1].max() * (1.2 if lost else 1.04)))
@@ -61,7 +63,7 @@ def plot_loss_curves(
 
 def _smoothed(points: np.ndarray) -> np.ndarray:
     """Both coordinates are averaged, in logarithms, so that a power law stays where it is."""
-    if len(np.unique(points[:, 0])) < 30 or points[-11, 0] == points[-1, 0]:
+    if len(np.unique(points[:, 0])) < _LONG_CURVE or points[-11, 0] == points[-1, 0]:
         return points
     logs = np.log(points)
     # Mirroring keeps the ends where they are, so the last is first moved onto the trend of its neighbours.
@@ -74,16 +76,16 @@ def _smoothed(points: np.ndarray) -> np.ndarray:
 def plot_track(expected: pd.DataFrame, seen: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     """Each `run_id`'s `loss` against `tokens`, over the expected `loss` with its band from `low` to `high`."""
     ax = scaled_axes(ax, "tokens", "loss")
-    ax.fill_between(expected["tokens"], expected["low"], expected["high"], color=PALETTE[0], alpha=0.15, linewidth=0)
-    ax.plot(expected["tokens"], expected["loss"], "--", color=PALETTE[0], label="Expected, with its 90% band")
+    ax.fill_between(expected["tokens"], expected["low"], expected["high"], color=PALETTE[1], alpha=0.15, linewidth=0)
+    ax.plot(expected["tokens"], expected["loss"], "--", color=PALETTE[1], label="Expected, with its 90% band")
     for number, (_, rows) in enumerate(seen.groupby("run_id")):
-        ax.plot(rows["tokens"], rows["loss"], "o-", color=PALETTE[1], markersize=3, label=None if number else "Trained")
+        ax.plot(rows["tokens"], rows["loss"], "o-", color=PALETTE[0], markersize=3, label=None if number else "Trained")
     return finished(ax, "upper right")
 
 
 def plot_norms(curves: pd.DataFrame, spikes: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     """Each `run_id`'s `gradient_norm` and `update_norm` against `step`, with a cross for each row of `spikes`."""
-    ax = axes(ax, "Step", "Norm", logy=True)
+    ax = scaled_axes(ax, "step", "Norm", log=(False, True))
     for colour, name in zip(PALETTE, ("gradient_norm", "update_norm"), strict=False):
         for number, (_, rows) in enumerate(curves.groupby("run_id")):
             label = None if number else name.partition("_")[0].capitalize()

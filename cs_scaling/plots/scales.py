@@ -41,12 +41,13 @@ class _RoundTicks(Locator):
 
     def __init__(self, most: int, fine: bool) -> None:
         self.most, self.evenly_below = most, 3 if fine else 5
+        self.even = MaxNLocator(7 if fine else 5, steps=[1, 2, 5, 10])
         self.choices: list[tuple[float, ...]] = [*([(1, 1.5, 2, 3, 5, 7)] if fine else []), (1, 2, 5), (1, 3), (1,)]
 
     def __call__(self) -> list[float]:
         low, high = sorted(cast(Axis, self.axis).get_view_interval())
         if high < self.evenly_below * low:
-            return [tick for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high) if low <= tick <= high]
+            return [tick for tick in self.even.tick_values(low, high) if low <= tick <= high]
         decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
         for steps in self.choices:
             ticks = [tick for power in decades for step in steps if low <= (tick := step * 10.0**power) <= high]

@@ -1,12 +1,19 @@
 """What all figures share."""
 
-from typing import Literal, cast
+from collections.abc import Hashable, Iterable
+from itertools import cycle
+from typing import Any, Literal, cast
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 """Okabe and Ito's colours, which colour-blind readers can tell apart."""
+
+
+def colours_of(groups: Iterable[Hashable]) -> dict[Any, str]:
+    """A colour for each group, which differ for up to eight. Figures that are given the same mapping agree."""
+    return dict(zip(dict.fromkeys(groups), cycle((*PALETTE, "#882255"))))
 
 
 def axes(ax: Axes | None, xlabel: str, ylabel: str, *, logx: bool = False, logy: bool = False) -> Axes:
@@ -27,9 +34,9 @@ def plain(label: object) -> str:
 
 
 def finished(ax: Axes, legend_at: Literal["best", "upper left", "upper right", "lower left"] = "best") -> Figure:
-    """The figure, with a legend if anything in it has a label."""
+    """The figure, with a legend if anything in it has a label. Its frame keeps its marks from passing for data."""
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(frameon=False, loc=legend_at)
+        ax.legend(edgecolor="0.6", framealpha=0.4, loc=legend_at)
     return figure_of(ax)
 
 

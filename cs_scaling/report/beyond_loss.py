@@ -38,9 +38,11 @@ def mixtures(data: StudyData, analysis: Analysis) -> Section | None:
         return None
     ends = found.backtest["predicted"].agg(["min", "max"])
     diagonal = pd.DataFrame({"predicted": ends, "observed": ends})
+    held_out = plot_curve(found.backtest, diagonal, "predicted", "observed", log=(False, False))
+    held_out.axes[0].set(xlabel="Predicted loss", ylabel="Observed loss")
     figures = [
         (found.plot(), "Each dot is one run's weight of a source."),
-        (plot_curve(found.backtest, diagonal, "predicted", "observed", log=(False, False)), "Held-out mixtures."),
+        (held_out, "Held-out mixtures. On the line, the prediction was exact."),
     ]
     table = found.compared.T.map("{:.1%}".format).rename(columns=str.capitalize).rename_axis("Source")
     return Section(

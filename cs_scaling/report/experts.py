@@ -5,7 +5,7 @@ import pandas as pd
 from cs_scaling.io.units import format_count, format_flops
 from cs_scaling.plots.experts import plot_expert_loads, plot_experts
 from cs_scaling.plots.section import Section
-from cs_scaling.report.formatting import format_loss
+from cs_scaling.report.formatting import REAL_SHAPE, format_loss
 from cs_scaling.report.inputs import Analysis, StudyData
 
 
@@ -16,7 +16,10 @@ def experts(data: StudyData, analysis: Analysis) -> Section | None:
             f"The best run with each number of experts for {format_flops(analysis.budget)} FLOPs, from one forecast "
             f"through all the runs: {found.method}. {found.backtest_in_words} Parameters are those active for a token."
         )
-        figures.append((plot_experts(found.runs, found.frontier), "The runs, and the best loss for each budget."))
+        paragraphs += [REAL_SHAPE] if data.decision else []
+        colours = {each: analysis.colours[r.name] for r in analysis.recipes for each in r.runs["experts"].unique()}
+        figure = plot_experts(found.runs, found.frontier, colours=colours if len(analysis.recipes) > 1 else None)
+        figures.append((figure, "The runs, and the best loss for each budget."))
         table = pd.DataFrame(map(_row, found.predictions.itertuples()))
     if data.expert_loads:
         run_id = max(data.expert_loads, key=lambda run: max(map(max, data.expert_loads[run])))

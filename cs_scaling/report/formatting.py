@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,8 @@ from cs_scaling.io.units import format_count, format_flops
 
 MAX_ROWS = 10_000
 MAX_COLUMNS = 16
+REAL_SHAPE = "The run at the top of the page has a shape that can be built, so its figures differ a little."
+_LONG_SETTING = 60
 _FIRST = ("status", "run", "variant", "experts", "params", "tokens", "flops", "loss", "lr", "batch_tokens", "seed")
 _ALWAYS = ("status", "params", "tokens", "flops", "loss", "lr")
 _HIDDEN = (
@@ -80,10 +83,11 @@ def format_runs(runs: pd.DataFrame, recipes: Mapping[str, pd.Index], notes: Mapp
     numbers = pd.Series(runs.index + 1, runs.index)
     note = numbers.map(notes).astype(object)
     note = runs["reason"].astype(object).combine_first(note) if "reason" in runs else note
+    note = note.mask(runs["status"].isin(["pending", "running"])) if "status" in runs else note
     names = _columns_to_show(runs)
     columns = [("row", numbers), *((name.removeprefix("config."), runs[name]) for name in names)]
     if note.notna().any():
-        columns.insert(1 + sum(name in _FIRST or name.startswith("config.") for name in names), ("note", note))
+        columns.insert(1 + len([*takewhile(_is_setting, names)]), ("note", note))
     if len(recipes) > 1:
         recipe = pd.concat([pd.Series(name, rows) for name, rows in recipes.items()]).reindex(runs.index)
         columns = [(name, column) for name, column in columns if column.tolist() != recipe.tolist()]
@@ -92,11 +96,20 @@ def format_runs(runs: pd.DataFrame, recipes: Mapping[str, pd.Index], notes: Mapp
     return format_table(pd.concat([column.rename(name) for name, column in columns], axis=1))
 
 
+def _is_setting(name: str) -> bool:
+    return name in _FIRST or name.startswith(("weight.", "config."))
+
+
 def _columns_to_show(runs: pd.DataFrame) -> list[str]:
-    """The usual columns, the settings that vary, then other measurements; of two that are equal, the first."""
+    """The usual columns, the settings that vary, then other measurements; of two that are equal, the first.
+
+    A setting too long to read, such as a mixture's list of sources, comes last.
+    """
     settings = [name for name in runs.columns if name.startswith("config.")]
+    first = [*(name for name in _FIRST if name in runs), *(name for name in runs if name.startswith("weight."))]
+    long = {name for name in settings if runs[name].iloc[:MAX_ROWS].astype(str).str.len().max() > _LONG_SETTING}
     kept: dict[tuple[object, ...], str] = {}
-    for name in dict.fromkeys([*(name for name in _FIRST if name in runs), *settings, *runs.columns]):
+    for name in sorted(dict.fromkeys([*first, *settings, *runs.columns]), key=lambda name: name in long):
         column = runs[name].iloc[:MAX_ROWS]
         values = tuple(
             None if missing else str(value).removesuffix(".0")

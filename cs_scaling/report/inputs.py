@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from cs_scaling.config.design import RecordedForecast
 from cs_scaling.errors import InputError
 from cs_scaling.plots.section import Section
+from cs_scaling.plots.style import colours_of
 
 
 @dataclass(frozen=True)
@@ -150,9 +151,14 @@ class RecipeAnalysis:
     isoflops: IsoFlopCurves | None = None
     sensitivity: Mapping[str, pd.DataFrame] = field(default_factory=dict)
     """The runs to draw against each tuned column: `lr`, the batch size, or both."""
+    warnings: list[str] = field(default_factory=list)
 
     def label(self, text: str) -> str:
-        return f"{self.name}: {text}" if self.name else text
+        return labelled(self.name, text)
+
+
+def labelled(recipe: str, text: str) -> str:
+    return f"{recipe}: {text}" if recipe else text
 
 
 @dataclass(eq=False)
@@ -169,13 +175,26 @@ class Analysis:
     overall: pd.DataFrame = field(default_factory=pd.DataFrame)
     """With `baseline` and `multipliers`: as in `Comparison`, where recipes could be compared."""
     experts: ForecastTables | None = None
-    """One forecast through runs that differ in their experts. Predictions and frontier have rows for each number."""
+    """One forecast through runs that differ in their experts. Predictions and frontier have rows for each number.
+
+    It takes the place of the recipes' own, which rest on fewer runs and may put them in another order.
+    """
     scores: list[ScoreTables] = field(default_factory=list)
     mixture: MixtureTables | None = None
     best_setting: pd.DataFrame = field(default_factory=pd.DataFrame)
     """The runs that test a recorded forecast: all seeds of the best size, length and tuning."""
     warnings: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
+
+    @property
+    def forecasts(self) -> dict[str, ForecastTables]:
+        """By the recipe's name, or under "" if it is for all the runs."""
+        return {"": self.experts} if self.experts else {r.name: r.forecast for r in self.recipes if r.forecast}
+
+    @property
+    def colours(self) -> dict[str, str]:
+        """Each recipe's, for every figure."""
+        return colours_of(recipe.name for recipe in self.recipes)
 
 
 @contextmanager

@@ -20,8 +20,8 @@ from cs_scaling.plots.runs import plot_loss_curves, plot_sensitivity
 from cs_scaling.plots.section import Section
 from cs_scaling.report.beyond_loss import benchmarks, mixtures
 from cs_scaling.report.experts import experts
-from cs_scaling.report.formatting import format_loss, format_range
-from cs_scaling.report.inputs import Analysis, LawFit, StudyData
+from cs_scaling.report.formatting import REAL_SHAPE, format_loss, format_range
+from cs_scaling.report.inputs import Analysis, LawFit, StudyData, labelled
 from cs_scaling.report.watch import on_track, stability, validation_curves
 
 
@@ -34,17 +34,15 @@ def expectation(data: StudyData, analysis: Analysis) -> Section | None:
 
 
 def recipes(data: StudyData, analysis: Analysis) -> Section | None:
-    figures, forecasts = [], {r.name: r.forecast for r in analysis.recipes if r.forecast}
+    figures, forecasts = [], analysis.forecasts
     if len(forecasts) > 1:
-        # With the baseline last, every other recipe has one colour in both figures.
-        names = sorted(forecasts, key=lambda name: name == analysis.baseline)
-        frontiers = {name: without_wild_ranges(forecasts[name].frontier, forecasts[name].runs) for name in names}
-        figure = plot_frontiers(frontiers)
+        frontiers = {name: without_wild_ranges(each.frontier, each.runs) for name, each in forecasts.items()}
+        figure = plot_frontiers(frontiers, colours=analysis.colours)
         mark_extrapolation(figure.axes[0], max(each.runs["flops"].max() for each in forecasts.values()))
         figures.append((figure, "Each recipe's best loss for a budget, with its 90% range."))
     if analysis.baseline is not None:
         caption = f"Compute multipliers against {analysis.baseline}, with 90% intervals."
-        figures.append((plot_multipliers(analysis.multipliers, analysis.baseline), caption))
+        figures.append((plot_multipliers(analysis.multipliers, analysis.baseline, colours=analysis.colours), caption))
     text = (
         "These runs follow several recipes, so each is fitted alone. A multiplier of 2 means that a recipe reaches the "
         "baseline's loss on half the FLOPs; `cs-scaling compare` takes any other baseline."
@@ -60,6 +58,8 @@ def loss_curves(data: StudyData, analysis: Analysis) -> Section | None:
     draw = partial(plot_loss_curves, smooth=data.is_sweep, ylabel="Training loss" if data.is_sweep else "Loss")
     captions = {"tokens": "Against tokens.", "flops": "Against compute."}
     along = [x for x in captions if (curves[x] > 0).any()] or ["step"]
+    if "params" in curves and curves["params"].nunique() == 1:  # against compute, it would be the same picture
+        along = along[:1]
     if len(analysis.recipes) < 2:
         figures = [(draw(curves, x), captions.get(x, "Against steps.")) for x in along]
     else:
@@ -98,9 +98,19 @@ def frontier(data: StudyData, analysis: Analysis) -> Section | None:
             figures.append((figure, recipe.label(f"The forecast is {forecast.method}.")))
     text = (
         "Each dot is a finished run, at its best rate and batch size. The line is the best loss that a budget can "
-        "buy. Its range comes from the backtest, and widens with the distance from the runs."
+        "buy. Its range comes from the backtest, and widens with the distance from the runs. Budgets past the "
+        "largest run are shaded."
     )
-    return Section("The frontier", [text], figures) if figures else None
+    return Section("The frontier", [text, *_caveats(data, analysis)], figures) if figures else None
+
+
+def _caveats(data: StudyData, analysis: Analysis) -> list[str]:
+    """Why the laws' best run is not the one with which the page opens."""
+    if analysis.mixture:
+        return ["This is for the mixture that was trained at several sizes, and not for the best one."]
+    if any(data.limits.values()):
+        return ["This leaves out the limits of the grid file's `target`."]
+    return [REAL_SHAPE] if data.decision else []
 
 
 def allocation(data: StudyData, analysis: Analysis) -> Section | None:
@@ -128,7 +138,7 @@ def allocation(data: StudyData, analysis: Analysis) -> Section | None:
         "How to split a budget for training alone between size and tokens. `cs-scaling forecast --budget FLOPS` "
         "answers for any other budget, and `--write-grid` writes that run's config."
     )
-    return Section("Allocation", [text], figures, _table(rows)) if figures else None
+    return Section("Allocation", [text, *_caveats(data, analysis)], figures, _table(rows)) if figures else None
 
 
 def law(data: StudyData, analysis: Analysis) -> Section | None:
@@ -179,14 +189,13 @@ def sensitivity(data: StudyData, analysis: Analysis) -> Section | None:
 
 def backtest(data: StudyData, analysis: Analysis) -> Section | None:
     figures, rows = [], []
-    for recipe in analysis.recipes:
-        if recipe.forecast and len(folds := recipe.forecast.folds):
-            figure = plot_backtest(recipe.forecast.backtest)
-            figures.append((figure, recipe.label("The error on each hidden run.")))
+    for name, forecast in analysis.forecasts.items():
+        if len(folds := forecast.folds):
+            figures.append((plot_backtest(forecast.backtest), labelled(name, "The error on each hidden run.")))
             for fold in folds.itertuples():
                 found = {"Fold": fold.fold, "Runs fitted": fold.fitted, "Runs hidden": fold.hidden}
-                errors = {"Mean error": f"{fold.mean_error:.2%}", "Bias": f"{fold.bias:+.2%}"}
-                rows.append((recipe.name, found | {"Reach": f"{fold.reach:.3g}×"} | errors))
+                errors = {"Mean error": f"{fold.mean_error:.2%}", "Bias": f"{fold.bias:+z.2%}"}
+                rows.append((name, found | {"Reach": f"{fold.reach:.3g}×"} | errors))
     text = (
         "Each fold hides the largest runs, fits the rest, and predicts those that it hid. These errors weigh the "
         "fits in the forecast, and set the width of its range."

@@ -8,24 +8,23 @@ import pandas as pd
 from cs_scaling.config.design import RecordedForecast
 from cs_scaling.io.units import counted, format_count, format_duration, format_flops
 from cs_scaling.report.formatting import format_loss, format_range, size_range
-from cs_scaling.report.inputs import Analysis, RecipeAnalysis, StudyData
+from cs_scaling.report.inputs import Analysis, RecipeAnalysis, StudyData, labelled
 
 
 def answer(data: StudyData, analysis: Analysis, task_paragraphs: Sequence[str]) -> list[str]:
     """What the laws say, what the task's own first section says, and how far the sweep has come."""
     sentences = [sentence for paragraph in task_paragraphs for sentence in re.split(r"(?<=\.) (?=[A-Z])", paragraph)]
-    said = [*(_scaling_answer(analysis) if analysis.recipes else ()), *sentences]
+    scaling = [*_scaling_answer(analysis)] if analysis.recipes else []
+    said = [*scaling, *sentences] if analysis.forecasts else [*sentences, *scaling]
     if analysis.mixture:
         said = [*analysis.mixture.sentences, *said]
     if data.decision:  # which is for a real shape, and so takes the place of the laws' own advice
         advice = (f"For {format_flops(analysis.budget)} FLOPs,", "The best size ", "The best mixture ")
         rest = [sentence for sentence in said if not sentence.startswith(advice)]
         said = [*data.decision.sentences, f"To train it: {data.decision.command}", *rest]
+    said = [*_poor_fits(analysis), *said]
     if data.recorded_forecast and analysis.recipes:  # such a sweep is one big run, and is rarely meant to give a law
-        said = [
-            _verdict(analysis, data.recorded_forecast),
-            *(said if any(r.forecast for r in analysis.recipes) else ()),
-        ]
+        said = [_verdict(analysis, data.recorded_forecast), *(said if analysis.forecasts else ())]
     said = [*(data.watch.verdicts if data.watch else ()), *said]
     progress = _progress(data, analysis.n_usable)
     return [progress, *said] if _is_running(data) else [*said, progress]
@@ -88,9 +87,7 @@ def _scaling_answer(analysis: Analysis) -> Iterator[str]:
     for recipe in recipes:
         if recipe.no_best_size:
             yield recipe.label(f"These runs give no best size. {recipe.no_best_size}")
-        if recipe.forecast and (error := recipe.forecast.poor_fit_error):
-            yield recipe.label(f"The laws miss these runs by {error:.1%} on average, so do not rely on the forecast.")
-    if len(recipes) == 1:
+    if len(recipes) == 1 and not analysis.experts:
         yield from _one_recipe(recipes[0], budget)
         return
     if analysis.experts:
@@ -99,8 +96,7 @@ def _scaling_answer(analysis: Analysis) -> Iterator[str]:
         yield f"For {format_flops(budget)} FLOPs, the best of those tried is {model}: {_advice(best)}."
         yield analysis.experts.backtest_in_words
     forecasts = sorted(
-        ((r.name, r.forecast) for r in recipes if r.forecast and not analysis.experts),
-        key=lambda each: each[1].predicted["loss"],
+        ((r.name, r.forecast) for r in recipes if r.forecast), key=lambda each: each[1].predicted["loss"]
     )
     if len(forecasts) > 1:
         (first, best), (second, next_best) = forecasts[:2]
@@ -120,6 +116,12 @@ def _scaling_answer(analysis: Analysis) -> Iterator[str]:
     for recipe in recipes:
         if not (recipe.forecast or recipe.no_best_size or analysis.experts):
             yield recipe.label(" ".join(["too few runs for a law.", *_best_so_far(recipe)]))
+
+
+def _poor_fits(analysis: Analysis) -> Iterator[str]:
+    for name, forecast in analysis.forecasts.items():
+        if error := forecast.poor_fit_error:
+            yield labelled(name, f"The laws miss these runs by {error:.1%} on average, so do not rely on the forecast.")
 
 
 def _one_recipe(recipe: RecipeAnalysis, budget: float) -> Iterator[str]:

@@ -45,10 +45,11 @@ def _best(settings: pd.DataFrame, varied: list[str], best: pd.DataFrame, limits:
     if best.empty:
         return Section(title, [f"No setting keeps to {limits}. Add a lower max_staleness, or raise base.limits."])
     top, given = best.loc[best["throughput"].idxmax()], circumstances(settings, varied)
+    where = f", at {_named(top, given)}" if given else ""
     paragraphs = [
-        f"With {limits}, the fastest setting is {_named(top, [name for name in best if name in (*given, *CHOICES)])}: "
-        f"{top['throughput']:.3g} responses per unit of time. These are simulated figures, and means over seeds; "
-        "the lag is the worst of any seed. The grid file sets the limits, under base.limits."
+        f"With {limits}, the fastest setting is {_named(top, [name for name in best if name in CHOICES])}: "
+        f"{top['throughput']:.3g} responses per unit of time{where}. These are simulated figures, and means over "
+        "seeds; the lag is the worst of any seed. The grid file sets the limits, under base.limits."
     ]
     if given:
         unmet = len(settings.drop_duplicates(given)) - len(best)
@@ -56,7 +57,7 @@ def _best(settings: pd.DataFrame, varied: list[str], best: pd.DataFrame, limits:
         paragraphs.append(f"The table has the best for each {' and '.join(given)}.{rest}")
     if "batch_size" in varied and "train_time" not in varied:
         paragraphs.append("train_time is the same at every batch size here, which favours large batches.")
-    return Section(title, paragraphs, table=best.drop(columns="run_id"))
+    return Section(title, paragraphs, table=best.drop(columns="run_id").round({"length_bias": 4}))
 
 
 def _timelines(settings: pd.DataFrame, varied: list[str], leader: pd.Series, results: Mapping[str, Result]) -> Section:
@@ -114,7 +115,11 @@ def _bias(settings: pd.DataFrame, varied: list[str], results: Mapping[str, Resul
     if "max_staleness" in varied:
         shown, held = _slice(settings, varied, worst, "max_staleness")
         figure = plot_metric(shown, "max_staleness", "length_bias")
-        figures.append((figure, f"The mean length of trained responses, relative to all that were started{held}."))
+        caption = (
+            f"The mean length of trained responses, relative to all that were started{held}. Even without dropping, "
+            "long responses are the likelier to be unfinished at the end."
+        )
+        figures.append((figure, caption))
     paragraph = (
         "A long response sees more versions go by, so it is the likelier to be dropped. The effect is strongest with "
         f"{name}: the mean length of trained responses differs by {worst['length_bias']:+.0%} from that of all that "

@@ -36,6 +36,7 @@ from cs_scaling.report.inputs import (
     RecipeAnalysis,
     ScoreTables,
     catch_failure,
+    labelled,
 )
 from cs_scaling.study.isoflops import isoflop_curves
 
@@ -75,11 +76,12 @@ def analyse(
             analysis.budget = float(f"{REACH * usable['flops'].max():.2g}")
         recipes, said = split_recipes(runs, by)
         analysis.warnings += said
-        for name, rows in recipes.items():
-            _add_recipe(analysis, name, rows, limits or {})
         if not by and find_recipes(usable)[0] == ["experts"]:
             with catch_failure("The forecast over experts", analysis.failures), suppress(TooFewRunsError):
                 _add_experts(analysis, forecast(runs, budgets=analysis.budget, **(limits or {})))
+        for name, rows in recipes.items():
+            _add_recipe(analysis, name, rows, limits or {})
+        analysis.warnings += _each_once(analysis.recipes)
         if len(recipes) > 1:
             with catch_failure("The comparison", analysis.failures), suppress(TooFewRunsError):
                 _add_comparison(analysis, recipes)
@@ -97,23 +99,25 @@ def _add_recipe(analysis: Analysis, name: str, runs: pd.DataFrame, limits: Mappi
         try:
             law = fit(runs, resamples=RESAMPLES)
             recipe.law = LawFit(law.coefficients, law.intervals, law.residuals, law.mean_error, law.plot)
-            analysis.warnings += map(recipe.label, law.warnings)
+            recipe.warnings += law.warnings
         except TooFewRunsError as error:
             recipe.too_few_runs = str(error).removeprefix(f"{origin(runs).source}: ")
     # With fewer sizes or lengths, a forecast would be a line through a guess.
-    if min(recipe.n_sizes, count_levels(best["tokens"])) >= 3:
+    is_ladder = min(recipe.n_sizes, count_levels(best["tokens"])) >= 3
+    if is_ladder and not analysis.experts:
         with catch_failure(f"The forecast{whose}", failures), suppress(TooFewRunsError):
             try:
                 result = forecast(runs, budgets=analysis.budget)
                 recipe.forecast = _forecast_tables(result, analysis.budget)
-                analysis.warnings += map(recipe.label, result.warnings)
+                recipe.warnings += result.warnings
             except NoBestSizeError as error:
                 recipe.no_best_size = error.reason
-    if recipe.forecast:
+    if recipe.forecast or (is_ladder and analysis.experts):
         for column in [name for name in runs if ACCURACY.fullmatch(name) and "_norm" not in name][:MAX_SCORES]:
             with catch_failure(f"The forecast of {column}{whose}", failures), suppress(TooFewRunsError):
                 scored = forecast(runs, budgets=analysis.budget, score=column, **limits)
                 analysis.scores.append(ScoreTables(recipe.label(column), scored.predictions.iloc[0], scored.plot))
+                recipe.warnings += scored.warnings
     if recipe.law or recipe.forecast:
         with catch_failure(f"The audit{whose}", failures):
             recipe.audit = _audit(runs)
@@ -121,6 +125,12 @@ def _add_recipe(analysis: Analysis, name: str, runs: pd.DataFrame, limits: Mappi
         recipe.isoflops = isoflop_curves(best)
     with catch_failure(f"The sensitivity curves{whose}", failures):
         recipe.sensitivity = _sensitivity(runs)
+
+
+def _each_once(recipes: Sequence[RecipeAnalysis]) -> list[str]:
+    """The recipes' warnings, each after the names of all that have it."""
+    said = dict.fromkeys(warning for recipe in recipes for warning in recipe.warnings)
+    return [labelled("; ".join(r.name for r in recipes if warning in r.warnings), warning) for warning in said]
 
 
 def _add_mixture(
@@ -144,8 +154,8 @@ def _add_experts(analysis: Analysis, result: Forecast) -> None:
 
 
 def _add_comparison(analysis: Analysis, recipes: Mapping[str, pd.DataFrame]) -> None:
-    labelled = pd.concat([rows.assign(recipe=name) for name, rows in recipes.items()])
-    found = compare(labelled, "recipe", resamples=RESAMPLES)
+    named = pd.concat([rows.assign(recipe=name) for name, rows in recipes.items()])
+    found = compare(named, "recipe", resamples=RESAMPLES)
     analysis.baseline, analysis.multipliers, analysis.overall = found.baseline, found.multipliers, found.overall
     analysis.warnings += found.warnings
 

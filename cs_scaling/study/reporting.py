@@ -158,6 +158,8 @@ def _sweep_data(
     from cs_scaling.study.curves import curve_tables, watch_of
 
     table = runs_table(status.runs, store.sweep(plan.name).evaluations())
+    if "params" in table:  # a task that counts no FLOPs leaves them at 0, and a blank is taken as 6·params·tokens
+        table["flops"] = table["flops"].mask(table["flops"] == 0)
     table.attrs = {"cs_scaling": {"source": plan.name}}
     runs = load_runs(table, columns=columns, where=where) if "params" in table or columns or where else table
     statuses = [status.runs[row] for row in runs.index]

@@ -26,6 +26,12 @@ def test_a_loss_that_falls_fourfold_has_marks_at_both_ends():
     assert ax.get_yticks() == pytest.approx([0.7, 1, 1.5, 2])
 
 
+def test_errors_of_rounding_are_not_magnified_and_a_short_reach_has_few_marks():
+    ax = plots.plot_backtest(pd.DataFrame({"fold": 1, "reach": [2, 4], "error": [1e-9, -1e-9]})).axes[0]
+    assert ax.get_ylim() == (-0.001, 0.001)
+    assert ax.get_xticks() == pytest.approx([2, 2.5, 3, 3.5, 4])
+
+
 def test_a_range_is_drawn_however_wide_beyond_the_runs_but_not_among_them():
     runs = pd.DataFrame({"flops": FLOPS[:3], "params": 1e8, "loss": [3, 2.7, 2.5]})
     frontier = pd.DataFrame({"flops": FLOPS, "params": 1e8, "loss": [3, 2.7, 2.5, 2.3]})

@@ -16,6 +16,13 @@ def test_smoothing_calms_a_curve_and_keeps_its_trend():
     assert smooth[[0, -1], 0] == pytest.approx([1, 10_000])
 
 
+@pytest.mark.parametrize(("points", "is_whole"), [(6, True), (100, False)])
+def test_only_a_long_curve_has_its_start_cut_off(points, is_whole):
+    tokens = np.geomspace(1, 100, points)
+    ax = plot_loss_curves(pd.DataFrame({"run_id": "a", "tokens": tokens, "loss": 5 / tokens**0.1})).axes[0]
+    assert (ax.get_xlim()[0] < 1, ax.get_ylim()[1] > 5) == (is_whole, is_whole)
+
+
 def test_a_diverged_run_does_not_stretch_the_frame():
     sound = pd.DataFrame({"run_id": "a", "status": "done", "params": 10, "tokens": [1, 2, 3], "loss": [5, 4, 3]})
     ax = plot_loss_curves(pd.concat([sound, sound.assign(run_id="b", status="diverged", loss=[5, 1e9, np.nan])])).axes[

@@ -51,6 +51,7 @@ def test_the_report_shows_timelines_throughput_and_the_bias_of_dropping(tmp_path
 
     found = sections(tmp_path, runs)
     assert [len(section.figures) for section in found.values()] == [0, 2, 2, 2]
+    assert "per unit of time, at n_lanes 16." in found["The best setting"].paragraphs[0]
     synchronous = found["Throughput"].figures[1][0].axes[0].lines[0]
     means = runs[runs["config.max_staleness"] == 0].groupby("config.n_lanes")["throughput"].mean()
     assert list(synchronous.get_ydata()) == pytest.approx(means.tolist())

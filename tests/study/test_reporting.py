@@ -145,6 +145,7 @@ def test_a_sweep_under_way_says_so_first(single, done):
     answer = write_sweep_report(store, plan, part).answer
     assert answer[0].startswith(f"The sweep is not finished: {done} of 3 runs done, 1 running, {2 - done} pending.")
     assert [row["status"] for row in Page(path).runs][1:] == ["pending", "running"]
+    assert "note" not in Page(path).runs[0]
     assert "could not be made" not in Page(path).text
 
 
@@ -188,6 +189,16 @@ def test_a_task_adds_its_own_sections_as_text(single, monkeypatch):
     monkeypatch.setattr(SyntheticRunner, "sections", sections)
     write_report(single[0].sweep("synthetic").report.parent, single[0].sweep("synthetic").report)
     assert "<i>Own</i> 3 <b>results</b> seed 40 41 42" in Page(single[0].sweep("synthetic").report).text
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_task_that_counts_no_flops_gets_a_law(tmp_path, monkeypatch):
+    describe = SyntheticRunner.describe
+    monkeypatch.setattr(SyntheticRunner, "describe", lambda *given: replace(describe(*given), flops=0.0))
+    run_sweep(grid(3, 3), tmp_path, progress=False)
+    page = Page(tmp_path / "synthetic" / "report.html")
+    assert "The Chinchilla law fits 9 runs" in page.text
+    assert page.runs[0]["flops"] == "6e16"
 
 
 def test_two_optimizers_get_a_law_each(tmp_path):

@@ -7,8 +7,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from cs_scaling.plots.scales import scaled_axes
 from cs_scaling.plots.section import Section
-from cs_scaling.plots.style import axes, figure_of, plain
+from cs_scaling.plots.style import figure_of, plain
 from cs_scaling.runner import Result
 from cs_scaling.tasks.climate.config import TARGETS
 from cs_scaling.tasks.climate.dataset import SYNTHETIC
@@ -28,11 +29,12 @@ def sections(runs: pd.DataFrame, results: Mapping[str, Result]) -> list[Section]
     kept = load_predictions(result.folder)
     scores = {part: [best[f"nrmse_{part}.{name}"] for name in TARGETS] for part in ("spatial", "global", "total")}
     paragraphs = [
-        *[SYNTHETIC] * synthetic,
         f"The run with the least loss is {best['run_id']}: {best['config.model.filters']:.0f} filters and "
         f"{best['config.model.units']:.0f} units, {best['params_per_target']:,.0f} parameters in each branch, "
         f"{best['epochs']:.0f} epochs of {best['unique_tokens']:,.0f} samples. Its mean squared error is "
-        f"{best['loss']:.3g}, against {best['baseline_mse']:.3g} for predicting the training set's mean maps.",
+        f"{best['loss']:.3g}, against {best['baseline_mse']:.3g} for predicting the training set's mean maps."
+        + f" {SYNTHETIC}"
+        * synthetic,
         f"The table has its normalised errors (NRMSE) over {kept['period']}; the total is spatial + 5 × global. "
         "Wherever this report says tokens, they are samples seen.",
     ]
@@ -50,7 +52,7 @@ def sections(runs: pd.DataFrame, results: Mapping[str, Result]) -> list[Section]
 def _plot_maps(true: np.ndarray, predicted: np.ndarray, latitude: np.ndarray) -> Figure:
     """A row for each target, north up: the truth and the prediction on one scale, and the error on its own."""
     titles = [f"{name} ({unit})" for name, unit in UNITS.items()]
-    figure = Figure(figsize=(9.6, 0.5 + 1.8 * len(titles)), layout="constrained")
+    figure = Figure(figsize=(7.2, 0.5 + 1.35 * len(titles)), layout="constrained")
     northward = np.argsort(latitude)
     rows = figure.subplots(len(titles), 3, squeeze=False)
     for row, title, truth, prediction in zip(rows, titles, true, predicted, strict=True):
@@ -59,14 +61,14 @@ def _plot_maps(true: np.ndarray, predicted: np.ndarray, latitude: np.ndarray) ->
         for ax, (name, values, limit) in zip(row, panels, strict=True):
             image = ax.imshow(values[northward], "RdBu_r", vmin=-limit, vmax=limit, origin="lower", aspect="auto")
             ax.set(xticks=[], yticks=[])
-            ax.set_title(plain(name), fontsize="medium")
+            ax.set_title(plain(name), fontsize="small")
             if ax is not row[0]:
                 figure.colorbar(image, ax=ax)
     return figure
 
 
 def _plot_epochs(epochs: pd.DataFrame, title: str) -> Figure:
-    ax = axes(None, "Epoch", "Mean squared error", logy=True)
+    ax = scaled_axes(None, "Epoch", "loss", ylabel="Mean squared error", log=(False, True))
     ax.plot(epochs["epoch"], epochs["mse"], marker=".")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set_title(title)

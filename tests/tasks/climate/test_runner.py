@@ -171,6 +171,7 @@ def test_on_synthetic_data_it_beats_the_mean_on_unseen_scenarios_and_says_that_i
     assert runs["data_source"][0] == "synthetic"
     (section,) = ClimateRunner.sections(runs, {runs["run_id"][0]: result(tmp_path, runs)})
     assert all("synthetic" in text for text in (section.title, *(caption for _, caption in section.figures)))
+    assert "least loss" in section.paragraphs[0] and "synthetic" in section.paragraphs[0]  # which opens the report
     assert "2080–2100" in section.figures[0][1] and section.table["total"][0] == runs["nrmse_total.tas"][0]
     section.figures[0][0].savefig(io.BytesIO())
     assert section.title in (tmp_path / "sweep/report.html").read_text(encoding="utf-8")
