@@ -85,14 +85,15 @@ class Display:
         failed_before = {each.run.key: _tries(each.run, store) for each in status.runs if each.status == "failed"}
 
         def watch(latest: SweepStatus) -> None:
-            pause = 0.0
+            pause = cost = 0.0
             while not ended.wait(pause):
                 began = time.thread_time()
                 with suppress(OSError):  # workers are renaming and removing as we look
                     latest = sweep_status(plan.runs, Store(store.root), latest)
                     self.training(latest, tracks(plan, latest.runs, store))
                     self._show_new_failures(latest, failed_before, store)
-                pause = max(store.backend.poll_seconds, 100 * (time.thread_time() - began))
+                before, cost = cost, time.thread_time() - began
+                pause = pause_after(before, cost, store.backend.poll_seconds)
 
         with ThreadPoolExecutor() as threads:
             threads.submit(watch, status)
@@ -163,3 +164,8 @@ def live_display(shown: bool, warn: Callable[[str], None]) -> Iterator[Display]:
     else:
         with bar:
             yield Display(bar, shown, warn)
+
+
+def pause_after(before: float, last: float, least: float) -> float:
+    """Seconds to wait, from the CPU time of the last two looks. A single slow one, as for an import, sets no pace."""
+    return max(least, 100 * min(before, last))

@@ -10,7 +10,7 @@ from cs_scaling.config.base import Config
 from cs_scaling.runner import FunctionRunner
 from cs_scaling.store import Store
 from cs_scaling.store.leases import LeaseOwner
-from cs_scaling.study.progress import Display
+from cs_scaling.study.progress import Display, pause_after
 from cs_scaling.sweep.executors import slurm
 from cs_scaling.sweep.launch import launch
 from cs_scaling.sweep.worker import WorkerSpec
@@ -131,3 +131,8 @@ def test_status_says_that_tuning_is_unfinished_until_it_is(bench, cli, monkeypat
         cli("sweep", path)
         assert ("tuning is unfinished" in cli("status")[1]) == unfinished
         assert json.loads(cli("status", "--json")[1])["sweeps"]["grid"]["tuning_unfinished"] == unfinished
+
+
+def test_looking_takes_a_hundredth_of_a_core_and_one_slow_look_does_not_freeze_the_display():
+    assert pause_after(0.25, 0.25, least=1) == 25
+    assert pause_after(0, 3, least=1) == pause_after(3, 0.001, least=1) == 1
