@@ -12,6 +12,7 @@ from cs_scaling.sweep.grid import Grid
 
 MOST_LISTED = 24
 _COLUMNS = ("params", "tokens", "batch_tokens", "steps", "lr")
+_KINDS = ("model", "optimizer")
 
 
 def show_price(grid: Grid, store: Store, as_json: bool, compiles: bool = False) -> None:
@@ -77,6 +78,7 @@ def _list_runs(runs: list[RunStatus]) -> None:
     shown = runs if len(runs) <= MOST_LISTED else [*runs[:ends], *runs[-ends:]]
     rows = [_row(each) for each in shown]
     header = [name for name in rows[0] if any(row[name] for row in rows)]
+    header = [name for name in header if name not in _KINDS or len({row[name] for row in rows}) > 1]
     lines = [[row[name] for name in header] for row in rows]
     if len(shown) < len(runs):
         lines.insert(ends, [f"({len(runs) - len(shown):,} more)", *[""] * (len(header) - 1)])
@@ -89,6 +91,7 @@ def _row(each: RunStatus) -> dict[str, str]:
     return {
         "run": run.info.run_id,
         "variant": run.variant,
+        **{name: part.get("kind", "") if isinstance(part := run.config.get(name), dict) else "" for name in _KINDS},
         "width/depth": "{hidden_size}/{num_hidden_layers}".format(**run.config["model"]) if shaped else "",
         **{name: format_count(value) if (value := run.number(name)) else "" for name in _COLUMNS},
         "seed": str(run.config.get("seed", "")),

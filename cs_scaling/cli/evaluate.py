@@ -12,7 +12,7 @@ from cs_scaling.io.units import format_count
 def evaluate(
     runs: Annotated[str, typer.Argument(metavar="RUNS", help="A sweep's folder, a sweep's --out, or a run's folder.")],
     benchmark: Annotated[list[str], typer.Option(metavar="[NAME=]FILE", help="A JSON Lines file. Repeatable.")],
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="FILE")] = None,
     shots: Annotated[int, typer.Option(metavar="N", help="How many solved examples come before each item.")] = 0,
     as_json: JsonFlag = False,
 ) -> None:

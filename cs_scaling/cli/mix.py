@@ -17,7 +17,7 @@ def mix(
         list[str] | None,
         typer.Option(metavar="COLUMN[=WEIGHT]", help="A loss to lower; by default `loss`. Repeatable."),
     ] = None,
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="COLUMN")] = None,
     at: Annotated[
         Path | None, typer.Option(metavar="TABLE", help="Mixtures to predict, as columns weight.SOURCE.")
     ] = None,

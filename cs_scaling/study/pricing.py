@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cs_scaling.config.key_paths import look_up
 from cs_scaling.config.partitioned import Partitioned
 from cs_scaling.config.training import TrainingConfig
 from cs_scaling.io.units import format_bytes
@@ -95,12 +96,13 @@ def _disk(plan: Plan) -> tuple[float, float]:
 
 
 def _one_of_each_optimizer(runs: Sequence[PlannedRun], runner: Runner[Any]) -> Iterator[Any]:
-    """A config for each kind of optimizer, schedule and warmup."""
+    """A config for each kind of model, optimizer, schedule and warmup."""
     chosen = {}
     for run in runs:
         optimizer = run.config["optimizer"]
         schedule = optimizer["lr_scheduler"] or {}
         key = [optimizer.get(name) for name in ("kind", "groups", "blend_frac")] + [bool(run.config.get("stages"))]
+        key.append(look_up(run.config, ("model", "kind")))
         chosen[repr(key + [schedule.get(name) for name in ("kind", "warmup_frac", "decay_frac", "style")])] = run
     return (runner.config_type.model_validate(run.config) for run in list(chosen.values())[:MOST_RECIPES])
 
@@ -135,7 +137,8 @@ def _routings(runs: Sequence[PlannedRun], runner: Runner[Any]) -> Iterator[str]:
         for config in _one_of_each_optimizer(runs, runner):
             if isinstance(config.optimizer, Partitioned):
                 table = config.optimizer.routing(runner.task_spec(config).infos)
-                yield f"Routing under {config.optimizer.kind}:\n{table}"
+                whose = f", for {config.model.kind}" if isinstance(config, TrainingConfig) else ""
+                yield f"Routing under {config.optimizer.kind}{whose}:\n{table}"
 
 
 def _unprepared_repeats(runs: Sequence[PlannedRun], runner: Runner[Any]) -> Iterator[str]:

@@ -14,7 +14,10 @@ from cs_scaling.sweep.plugins import TASKS, runner_type
 
 Schema = dict[str, Any]
 _NUMBER = r"^\s*[+-]?[\d_,]*\.?\d*([eE][+-]?\d+)?\s*[kKmMbBgGtT]?\s*$"
-_COMPLETE = ("ScalingRule", "PowerFactor", "TuningConfig", "RecordedForecast", "LadderDesign", "IsoFlopDesign")
+_COMPLETE = (
+    *("ScalingRule", "PowerFactor", "TuningConfig", "RecordedForecast", "ExpectedCurve", "Target"),
+    *("LadderDesign", "IsoFlopDesign"),
+)
 """A run's parts may be completed by an axis, a variant or a rule, so only these have required keys."""
 
 
@@ -109,6 +112,7 @@ def _add_shorthands(definitions: dict[str, Schema]) -> None:
         return {"$ref": f"#/$defs/{name}"}
 
     also("GridFile", "variants", {"type": "array", "items": ref("Variant")})
+    also("TrainingConfig", "init_from", {"type": "string"})
     also("GroupedOptimizerConfig", "groups", {"type": "object", "additionalProperties": ref("ParamGroup")})
     definitions["WeightedSource"]["additionalProperties"] = True
     size = TypeAdapter(Size).json_schema(schema_generator=_AsTyped)

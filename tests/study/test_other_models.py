@@ -98,3 +98,17 @@ def test_the_example_trains_alike_on_8_devices_and_on_one(tmp_path, stored):
     np.testing.assert_allclose(
         *(stored(tmp_path / out, one["run_id"].item())[1] for out in ("one", "eight")), atol=1e-5
     )
+
+
+def test_a_dry_run_names_the_model_where_it_varies_and_routes_each(cli, tmp_path):
+    def dry_run(*kinds):
+        base = {"model": {"hidden_size": 32, "num_hidden_layers": 2}, "optimizer": {"kind": "muon"}, "steps": 100}
+        (tmp_path / "grid.yaml").write_text(json.dumps({"base": base, "grid": {"model.kind": kinds}}))
+        status, out, error = cli("sweep", tmp_path / "grid.yaml", "--dry-run", "--out", tmp_path / "runs")
+        assert status == 0, error
+        return out
+
+    out = dry_run("transformer", "min_gru")
+    assert out.split()[:3] == ["run", "model", "width/depth"]
+    assert "Routing under muon, for transformer:" in out and "Routing under muon, for min_gru:" in out
+    assert dry_run("min_gru").split()[:2] == ["run", "width/depth"]

@@ -37,6 +37,7 @@ def test_every_shipped_grid_is_valid(accepts, path):
         "{design: {kind: isoflop, budgets: 2_000_000}, variants: {sizes: [{model.params: 1M}]}}",
         "{target: {budget: 2000 H100-hours, days: 3, inference_tokens: 1T, max_params: 7B}, recipe: muon_wsd}",
         "{tune: {cheapest: 2, max_flops: 1e19}, execution: {devices: 64}, design: {params: 1M, tokens: [1B]}}",
+        "base: {init_from: r5d1f0c8a27b3e496}",
         "{task: 'mine:Runner', base: {whatever: 1}}",
     ],
 )
@@ -58,6 +59,7 @@ def test_what_may_be_typed_is_valid(accepts, text):
         "rules: {lr: {params: {at: 1M}}}",
         "execution: {executor: ray}",
         "recipe: muon",
+        "target: {days: 3}",
         "target: {budget: 1e21, weeks: 3}",
     ],
 )
