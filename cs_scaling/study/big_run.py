@@ -14,12 +14,12 @@ from cs_scaling.config.models import Model
 from cs_scaling.config.training import TrainingConfig
 from cs_scaling.errors import InputError
 from cs_scaling.io.bucket_path import AnyPath
-from cs_scaling.io.units import format_count, format_duration
+from cs_scaling.io.units import format_count
 from cs_scaling.laws import Forecast
 from cs_scaling.laws.allocation import CostModel
 from cs_scaling.store import Plan, Store
 from cs_scaling.study.grid_writing import grid_text, save_grid
-from cs_scaling.study.pacing import DAY, Pace, choose_pace
+from cs_scaling.study.pacing import Pace, choose_pace, lateness
 from cs_scaling.study.recipe import critical_batch
 from cs_scaling.study.sizing import usual_depth
 from cs_scaling.study.trends import SweepRecipe, learn_recipe, rows_to_scale_up
@@ -88,7 +88,7 @@ def write_big_run(
         execution, notes = execution.replace(devices_per_run=pace.devices), (*notes, *_batch_notes(run, pace))
     sections = {"name": name, "forecast": recorded.model_dump(mode="json", exclude_none=True)}
     save_grid(path, grid_text(replace(plan, execution=execution), [("", config)], notes, **sections))
-    warnings = (*recipe.warnings, *_warnings(found, recipe, run), *_lateness(plan, pace))
+    warnings = (*recipe.warnings, *_warnings(found, recipe, run), *lateness(plan.target, plan.hardware, pace))
     return BigRun(path, run, flops, recorded, notes, warnings, pace.devices if pace else None)
 
 
@@ -118,15 +118,6 @@ def _batch_notes(run: TrainingConfig, pace: Pace) -> Iterator[str]:
         yield (
             f"It is above the best batch, to keep {pace.devices} devices busy. That wastes {1 - pace.worth:.0%} of the "
             "tokens, which the forecast allows for; fewer devices or more days would waste less."
-        )
-
-
-def _lateness(plan: Plan, pace: Pace | None) -> Iterator[str]:
-    if pace and plan.target and plan.target.days and pace.seconds > plan.target.days * DAY:
-        limit = "it has no more" if 2 * pace.devices > plan.hardware.count else "more would pass the critical batch"
-        yield (
-            f"The big run takes about {format_duration(pace.seconds)} on {plan.hardware.counted(pace.devices)}, and "
-            f"not the {plan.target.days:g} days asked for: {limit}."
         )
 
 

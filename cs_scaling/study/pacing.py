@@ -1,11 +1,13 @@
 """The big run's devices and batch. More devices end it sooner but need a larger batch, which wastes tokens."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cs_scaling.config.design import Target
 from cs_scaling.config.devices import Hardware
 from cs_scaling.config.execution import ExecutionConfig
+from cs_scaling.io.units import format_duration
 from cs_scaling.study.recipe import critical_batch
 from cs_scaling.train.layout import HEADROOM
 from cs_scaling.train.memory import STATE_BYTES
@@ -52,6 +54,15 @@ def choose_pace(
     batch_size = devices * max(busy_rows, round(rows / devices))
     worth = min(1.0, (1 + rows * seq_len / critical) / (1 + batch_size * seq_len / critical))  # McCandlish et al. 2018
     return Pace(devices, batch_size, worth, target.budget / (devices * hardware.expected_flops))
+
+
+def lateness(target: Target | None, hardware: Hardware, pace: Pace | None) -> Iterator[str]:
+    if pace and target and target.days and pace.seconds > target.days * DAY:
+        limit = "it has no more" if 2 * pace.devices > hardware.count else "more would pass the critical batch"
+        yield (
+            f"The big run takes about {format_duration(pace.seconds)} on {hardware.counted(pace.devices)}, and "
+            f"not the {target.days:g} days asked for: {limit}."
+        )
 
 
 def _power_above(count: float) -> int:

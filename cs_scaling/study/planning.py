@@ -25,13 +25,15 @@ from cs_scaling.store import DEFAULT_ROOT, Store
 from cs_scaling.study import checks
 from cs_scaling.study.grid_writing import save_grid
 from cs_scaling.study.ladders import LEAST_REACH, SOUND, THIN, Ladder, LadderSearch, guess_params, nearest_power_of_two
-from cs_scaling.study.pacing import choose_pace, devices_to_finish
+from cs_scaling.study.pacing import Pace, choose_pace, devices_to_finish, lateness
 from cs_scaling.study.planned_grid import planned_grid_text
 from cs_scaling.study.pricing import Price, price
 from cs_scaling.study.recipe import MUON_WSD, best_batch
 from cs_scaling.sweep.grid import load_grid
 from cs_scaling.sweep.hardware import NODE_DEVICES, find_hardware
 from cs_scaling.sweep.plugins import import_plugin
+from cs_scaling.train.layout import HEADROOM
+from cs_scaling.train.memory import STATE_BYTES
 
 USUAL_SHARE, LARGEST_SHARE = 0.05, 0.25
 """Of the budget, what a study costs by default: the first, or up to the second where that buys too small a ladder."""
@@ -116,9 +118,16 @@ def plan(
         raise InputError(f"No ladder of this model was found within {format_flops(allowed)} FLOPs. Raise --spend.")
     largest = max(run.info.flops for run in cost.plan.runs)
     expected = expected_margins(flops / largest)
-    notes = tuple(_notes(target, ladder.design, cost, flops / largest, expected, params))
+    hardware, tokens = cost.plan.hardware, flops / (6 * params)
+    pace = choose_pace(target, cost.plan.execution, hardware, params, tokens, best_batch(tokens), search.seq_len)
+    notes = tuple(_notes(target, ladder.design, cost, flops / largest, expected, params, pace))
     unique = facts.epoch_tokens or checks.text_bytes(data_config) / (1 if facts.vocab_size <= 257 else BYTES_PER_TOKEN)
-    warnings = [*facts.warnings, *_warnings(search, ladder, flops / (6 * params), unique, cost, target)]
+    warnings = [*facts.warnings, *_warnings(search, ladder, tokens, unique, cost, target)]
+    warnings += lateness(target, hardware, pace)
+    if hardware.platform != "cpu" and STATE_BYTES * params > HEADROOM * hardware.memory_bytes * pace.devices:
+        warnings.append(
+            f"The big run will not fit in the memory of {hardware.counted(pace.devices)}. Give more --devices."
+        )
     save_grid(file, "".join(f"# {note}\n" for note in notes[:3]) + body)
     seconds = cost.time.seconds if cost.time else 0.0
     runs = len(cost.plan.runs)
@@ -202,7 +211,13 @@ def _too_little(search: LadderSearch, flops: float, allowed: float, has_spend: b
 
 
 def _notes(
-    target: Target, design: LadderDesign, cost: Price, reach: float, margin: tuple[float, float], params: float
+    target: Target,
+    design: LadderDesign,
+    cost: Price,
+    reach: float,
+    margin: tuple[float, float],
+    params: float,
+    pace: Pace,
 ) -> Iterator[str]:
     sizes = f"{len(design.params)} sizes, from {format_count(design.params[0])} to {format_count(design.params[-1])}"
     yield f"A study for a big run of {format_flops(target.budget)} FLOPs: {len(cost.plan.runs)} runs of {sizes}."
@@ -218,12 +233,9 @@ def _notes(
         )
     if cost.time:
         yield f"The study takes {cost.time}. That rests on {cost.time.basis}."
-    hardware, tokens = cost.plan.hardware, target.budget / (6 * params)
-    seq_len = cost.plan.runs[0].config["seq_len"]
-    pace = choose_pace(target, cost.plan.execution, hardware, params, tokens, best_batch(tokens), seq_len)
     yield (
         f"At a guess, the big run has {format_count(float(f'{params:.2g}'))} parameters, and takes "
-        f"{format_duration(pace.seconds)} on {hardware.counted(pace.devices)}."
+        f"{format_duration(pace.seconds)} on {cost.plan.hardware.counted(pace.devices)}."
     )
 
 

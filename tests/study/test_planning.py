@@ -121,3 +121,15 @@ def test_it_knows_how_much_data_there_is(ask, tmp_path):
     assert not plan(5e12, "study.yaml").warnings
     (tmp_path / "text.txt.gz").write_bytes(gzip.compress(TEXT.read_bytes()))
     assert "known once the sweep has tokenized it" in plan(5e12, "study.yaml", data="text.txt.gz").warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("warning", "too_few", "enough"),
+    [
+        ("not the 2 days asked for: it has no more", {"budget": 1e21, "devices": 8, "days": 2}, 32),  # 800 hours
+        ("will not fit in the memory of", {"budget": 1e23, "devices": 2}, 64),  # some 30B parameters
+    ],
+)
+def test_too_few_devices_for_the_big_run_are_a_warning(warning, too_few, enough):
+    assert warning in " ".join(plan(path="study.yaml", device="H100", **too_few).warnings)
+    assert warning not in " ".join(plan(path="study.yaml", device="H100", **too_few | {"devices": enough}).warnings)
