@@ -99,7 +99,7 @@ def _with_scores(runs: pd.DataFrame, column: str) -> tuple[pd.DataFrame, float]:
 def _failed_scorings(accuracy: pd.Series, loss: pd.Series) -> pd.Series:
     """Marks what is no accuracy, or is far below that of the next few runs with a higher loss."""
     possible = accuracy.between(-0.5, 1)
-    ordered = accuracy[possible][loss[possible].sort_values(ascending=False).index]
+    ordered = accuracy[possible][loss[possible].dropna().sort_values(ascending=False).index]
     shortfall = ordered.rolling(5, min_periods=2).median().shift() - ordered
     too_low = shortfall > max(0.1, 8 * ordered.diff().abs().median())
     return (accuracy.notna() & ~possible) | too_low.reindex(accuracy.index, fill_value=False)

@@ -162,3 +162,9 @@ def test_curves_may_name_their_score_accuracy():
     curves = ladder(lengths=7).assign(run="one name", accuracy=lambda runs: 100 * accuracy(0.3 * runs["loss"]))
     finals = ScoreTable.of(load_runs(curves), "accuracy", None).finals
     assert finals["accuracy"].tolist() == pytest.approx(curves["accuracy"][6::7] / 100)
+
+
+def test_the_score_of_a_run_without_a_loss_is_not_called_a_failed_scoring():
+    runs = scored()
+    runs.loc[0, "loss"] = np.nan
+    assert ScoreTable.of(load_runs(runs), "task.acc", None).odd_rows.empty
