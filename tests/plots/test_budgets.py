@@ -59,3 +59,7 @@ def test_a_recipes_name_is_not_read_as_mathematics():
 @pytest.mark.parametrize(("value", "text"), [(1e18, "10¹⁸"), (3.2e9, "3.2×10⁹"), (9.999e20, "10²¹"), (2e-3, "2×10⁻³")])
 def test_powers_of_ten_are_written_as_in_print(value, text):
     assert power_of_ten(value) == text
+
+
+def test_a_figure_gives_a_notebook_its_own_picture():
+    assert plots.plot_isoflop(isoflop_runs())._repr_png_().startswith(b"\x89PNG")

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from cs_scaling.plots.scales import scaled_axes
 from cs_scaling.plots.section import Section
-from cs_scaling.plots.style import figure_of, plain
+from cs_scaling.plots.style import NotebookFigure, figure_of, plain
 from cs_scaling.runner import Result
 from cs_scaling.tasks.climate.config import TARGETS
 from cs_scaling.tasks.climate.dataset import SYNTHETIC
@@ -52,7 +52,7 @@ def sections(runs: pd.DataFrame, results: Mapping[str, Result]) -> list[Section]
 def _plot_maps(true: np.ndarray, predicted: np.ndarray, latitude: np.ndarray) -> Figure:
     """A row for each target, north up: the truth and the prediction on one scale, and the error on its own."""
     titles = [f"{name} ({unit})" for name, unit in UNITS.items()]
-    figure = Figure(figsize=(7.2, 0.5 + 1.35 * len(titles)), layout="constrained")
+    figure = NotebookFigure(figsize=(7.2, 0.5 + 1.35 * len(titles)), layout="constrained")
     northward = np.argsort(latitude)
     rows = figure.subplots(len(titles), 3, squeeze=False)
     for row, title, truth, prediction in zip(rows, titles, true, predicted, strict=True):
