@@ -23,7 +23,7 @@ def doctor(
     def show(check: "Check") -> None:
         (note if as_json else print)(f"{'ok' if check.ok else 'FAILED':7} {check.name + ':':18} {check.detail}")
 
-    found = diagnosis.doctor(grid, out, progress=show)
+    found = diagnosis.doctor(grid, out, on_check=show)
     if as_json:
         print_json({"ok": found.ok, **asdict(found)})
     raise typer.Exit(0 if found.ok else 1)

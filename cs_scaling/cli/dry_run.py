@@ -46,6 +46,7 @@ def _as_json(price: Price, cached: int, results: AnyPath) -> dict[str, object]:
         "cached": cached,
         "diverged": price.status.counts["diverged"],
         "failed": 0,
+        "pending": len(price.status.runs) - cached,
         "flops_requested": price.flops_requested,
         "flops_spent": 0,
         "results": results,

@@ -26,7 +26,7 @@ def mix(
     max_epochs: Annotated[
         float | None, typer.Option(metavar="N", help="How often it may repeat a source; usually 4.")
     ] = None,
-    source_tokens: Annotated[
+    unique_tokens: Annotated[
         list[str] | None, typer.Option(metavar="SOURCE=COUNT", help="A source's size. Repeatable.")
     ] = None,
     write_grid: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a run on the best mixture.")] = None,
@@ -42,8 +42,8 @@ def mix(
 
     if recipe and not write_grid:
         raise InputError("--recipe is for --write-grid; add that, or remove it.")
-    if more and (source_tokens or not target):
-        raise InputError(f"{more[0]} follows no flag of its own; write --target or --source-tokens before it.")
+    if more and (unique_tokens or not target):
+        raise InputError(f"{more[0]} follows no flag of its own; write --target or --unique-tokens before it.")
     named = [entry if "=" in entry else f"{entry}=1" for entry in (*(target or ["loss"]), *(more or ()))]
     targets = {
         name: tables.amount("--target", text) for name, text in tables.pairs("--target", named, "loss.web=2").items()
@@ -55,7 +55,7 @@ def mix(
         budget=budget and tables.budget("--budget", budget),
         tokens=tokens,
         max_epochs=max_epochs,
-        source_tokens=tables.pairs("--source-tokens", source_tokens, "web=20B"),
+        unique_tokens=tables.pairs("--unique-tokens", unique_tokens, "web=20B"),
         write_grid=write_grid,
         recipe=recipe,
     )

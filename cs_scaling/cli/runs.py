@@ -42,7 +42,7 @@ def list_(out: StoreOption = "runs", where: WhereOption = None, as_json: JsonFla
 
 @runs.command()
 def show(
-    run: Annotated[str, typer.Argument(help="A run's id, or its start.")],
+    run: Annotated[str, typer.Argument(help="A run's id, the start of that, or its folder.")],
     out: StoreOption = "runs",
     as_json: JsonFlag = False,
 ) -> None:

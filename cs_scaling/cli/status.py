@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from cs_scaling.cli.output import REASONS_SHOWN, JsonFlag, print_json, print_table, print_warnings
+from cs_scaling.errors import InputError
 from cs_scaling.io.units import format_duration
 
 STATUSES = ("done", "running", "pending", "diverged", "failed")
@@ -13,6 +14,7 @@ STATUSES = ("done", "running", "pending", "diverged", "failed")
 
 def status(
     folder: Annotated[str, typer.Argument(metavar="[DIR|URL]", help="A sweep's --out, or its own folder.")] = "runs",
+    out: Annotated[str | None, typer.Option(metavar="DIR|URL", help="The same, as given to sweep.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show which runs are done, running, diverged or failed, the time left, and whether a big run is on track."""
@@ -20,7 +22,9 @@ def status(
     from cs_scaling.store.locate import open_sweeps
     from cs_scaling.study.watching import tracks
 
-    store, plans = open_sweeps(folder)
+    if out and folder not in ("runs", out):
+        raise InputError(f"Give {folder} or --out {out}, and not both. One sweep's folder is {out}/NAME.")
+    store, plans = open_sweeps(out or folder)
     statuses = {plan.name: sweep_status(plan.runs, store) for plan in plans}
     tuning = [plan.name for plan in plans if plan.tuning_unfinished]
     watched = {plan.name: tracks(plan, statuses[plan.name].runs, store) for plan in plans}

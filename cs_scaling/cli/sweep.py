@@ -96,7 +96,7 @@ def _show(study: "Study", result: "StudyResult", as_json: bool) -> None:
         print(f"Stopped at the first failure, with {counted(pending, 'run')} to go.")
     if summary["flops_requested"]:
         print("Spent {flops_spent:.3g} FLOPs for runs worth {flops_requested:.3g}.".format(**summary))
-    decision = [*big["sentences"], f"To train it: {big['command']}"] if big else []
+    decision = [*big["notes"], f"To train it: {big['command']}"] if big else []
     rest = [sentence for sentence in result.summary.answer if sentence not in decision]
     print(*rest, f"Table:  {study.stored.results}", f"Report: {study.stored.report}", sep="\n")
     if decision:

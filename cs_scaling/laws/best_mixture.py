@@ -124,7 +124,7 @@ def best_mixture(
     budget: Amount | None = None,
     tokens: Amount | None = None,
     max_epochs: float | None = None,
-    source_tokens: Mapping[str, Amount] | None = None,
+    unique_tokens: Mapping[str, Amount] | None = None,
     limits: Mapping[str, Any] | None = None,
 ) -> BestMixture:
     """The arguments are those of `mix`. `limits` are further ones of `forecast`."""
@@ -137,7 +137,7 @@ def best_mixture(
     selection = small_runs(finished, list(shares))
     with selection.explaining_exclusions():
         laws = MixingLaws.fit(selection.rows, weights_of(selection.rows), shares)
-    sizes = _source_sizes(runs, laws.weights.columns, source_tokens or {})
+    sizes = _source_sizes(runs, laws.weights.columns, unique_tokens or {})
     ladder = None if budget is None else _ladder(finished.rows, shares)
     length = 0.0 if tokens is None else positive("tokens", tokens, "300B")
     if ladder is not None:
@@ -195,7 +195,7 @@ def _source_sizes(runs: pd.DataFrame, sources: pd.Index, given: Mapping[str, Amo
     sizes = counts.max().set_axis(sources)
     for name, size in given.items():
         if name not in sources:
-            raise InputError(f"--source-tokens {name}: no run has that source. {did_you_mean(name, sources)}")
+            raise InputError(f"--unique-tokens {name}: no run has that source. {did_you_mean(name, sources)}")
         sizes[name] = positive(f"The tokens of {name}", size, "20B")
     return sizes
 
@@ -264,7 +264,7 @@ def _warnings(result: BestMixture, sizes: pd.Series, most: pd.Series, tokens: fl
     elif np.linalg.matrix_rank(tried.groupby(mixture_groups(tried)).first(), 1e-3) < len(best):
         yield "Some sources' weights move together in all runs, so their effects cannot be told apart."
     if tokens and len(unknown := sizes.index[sizes.isna()]):
-        yield f"Repeats of {', '.join(unknown[:5])} are not limited, since their size is unknown. Give --source-tokens."
+        yield f"Repeats of {', '.join(unknown[:5])} are not limited, since their size is unknown. Give --unique-tokens."
     if not tokens and sizes.notna().any():
         yield "The weights do not allow for repeats. Give the big run's --budget or --tokens."
     if len(capped := best.index[best > 0.99 * most]):

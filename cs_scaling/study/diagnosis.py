@@ -45,19 +45,19 @@ class Diagnosis:
 
 
 def doctor(
-    grid: GridSource | None = None, out: GivenPath = DEFAULT_ROOT, *, progress: Callable[[Check], None] | None = None
+    grid: GridSource | None = None, out: GivenPath = DEFAULT_ROOT, *, on_check: Callable[[Check], None] | None = None
 ) -> Diagnosis:
     """Check this host's devices, attention kernels, sharding, checkpoints and speed, the store and the loader.
 
     With a grid file, the devices must be of the kind that it names, and the loader reads its data, which is prepared
-    as for a sweep. `progress` hears of each check as it ends. A failed check raises nothing: its `detail` has the cure.
+    as for a sweep. `on_check` hears of each check as it ends. A failed check raises nothing: its `detail` has the cure.
     """
     loaded, checks = None if grid is None else load_grid(grid), []
 
     def note(check: Check) -> None:
         checks.append(check)
-        if progress:
-            progress(check)
+        if on_check:
+            on_check(check)
 
     with tempfile.TemporaryDirectory() as scratch:
         for last in _check_devices(loaded.file.execution if loaded else ExecutionConfig(), Path(scratch)):

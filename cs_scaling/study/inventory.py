@@ -15,7 +15,7 @@ from cs_scaling.errors import InputError
 from cs_scaling.io.files import GivenPath, is_file, reachable
 from cs_scaling.runner import RunInfo
 from cs_scaling.store import DEFAULT_ROOT, PlannedRun, RunStatus, Store, merging, sweep_status, upkeep
-from cs_scaling.store.locate import open_store, run_named
+from cs_scaling.store.locate import open_store, root_of_run, run_named
 from cs_scaling.store.status import history_of, runs_table, sweep_table
 
 if TYPE_CHECKING:
@@ -111,7 +111,9 @@ def list_runs(out: GivenPath = DEFAULT_ROOT, *, where: str | None = None) -> "pd
 
 
 def show_run(run: str, out: GivenPath = DEFAULT_ROOT) -> dict[str, Any]:
-    """All that the store knows of a run, named by its id or the start of that."""
+    """All that the store knows of a run, named by its id, the start of that, or its folder."""
+    if root := root_of_run(folder := reachable(run).resolve()):
+        run, out = folder.name, root
     status = (found := Inventory(out)).named(run)
     info = status.run.info
     sweeps = [name for name, runs in found.sweeps.items() if any(each.info.run_id == info.run_id for each in runs)]

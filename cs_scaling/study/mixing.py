@@ -22,7 +22,7 @@ def mix(
     budget: float | str | None = None,
     tokens: float | str | None = None,
     max_epochs: float | None = None,
-    source_tokens: Mapping[str, float | str] | None = None,
+    unique_tokens: Mapping[str, float | str] | None = None,
     write_grid: str | os.PathLike[str] | None = None,
     recipe: GridSource | None = None,
     columns: Mapping[str, str] | None = None,
@@ -31,13 +31,13 @@ def mix(
     """Find the weights of the sources that lower a loss most, from a table with columns `weight.SOURCE`.
 
     `targets` is a column, several, or a mapping from columns to their weights. `at` has mixtures to predict. With the
-    big run's `tokens`, no source is repeated for more than `max_epochs`, usually 4; `source_tokens` has their sizes,
+    big run's `tokens`, no source is repeated for more than `max_epochs`, usually 4; `unique_tokens` has their sizes,
     which a sweep's table knows. A `budget` takes its tokens from a ladder in the table, and forecasts that run.
     `write_grid` names a file for the winner, for which a table from elsewhere needs a `recipe`: a grid file with the
     mixture's sources.
     """
     runs = load_runs(table, columns=columns, where=where)
-    limits: dict[str, Any] = {"max_epochs": max_epochs, "source_tokens": source_tokens}
+    limits: dict[str, Any] = {"max_epochs": max_epochs, "unique_tokens": unique_tokens}
     found = best_mixture(runs, targets, None if at is None else load_runs(at), budget=budget, tokens=tokens, **limits)
     if write_grid is None:
         return found

@@ -48,8 +48,8 @@ _PRICINGS = 8
 class PlannedStudy:
     """What `plan` wrote, and what sweeping it will cost from an empty store.
 
-    `margin` is the half-width of the 90% range to expect of the forecast, as a share of the loss, from runs that are
-    very smooth to runs that are ordinary. `notes` say all this in words.
+    `expected_margins` are the least half-widths of the forecast's 90% range, as shares of the loss, from runs that are
+    very smooth and from runs that are ordinary. `notes` say all this in words.
     """
 
     grid: Path
@@ -58,7 +58,7 @@ class PlannedStudy:
     flops_study: float
     seconds: float
     reach: float
-    margin: tuple[float, float]
+    expected_margins: tuple[float, float]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
 

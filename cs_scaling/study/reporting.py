@@ -46,7 +46,7 @@ class Summary:
     answer: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     big_run: dict[str, Any] | None = None
-    """Of a sweep with a target: its figures, the `sentences` of the answer that give them, and its `command`."""
+    """Of a sweep with a target: its figures, the answer's sentences on them as `notes`, and its `command`."""
 
 
 def write_report(
@@ -93,7 +93,7 @@ def make_report(data: StudyData, path: GivenPath, by: str | None = None, budget:
     analysis = analyse(data.runs, by, budget, tests_forecast=data.recorded_forecast is not None, limits=data.limits)
     warnings, big_run = list(dict.fromkeys([*analysis.warnings, *data.decision_warnings])), None
     if decision := data.decision:
-        big_run = decision.values | {"sentences": decision.sentences, "command": decision.command}
+        big_run = decision.values | {"notes": decision.sentences, "command": decision.command}
     return Summary(write_page(data, analysis, target), warnings, big_run)
 
 

@@ -33,6 +33,7 @@ def write_grid(
     devices: int | None = None,
     days: float | None = None,
     inference_tokens: float | str = 0,
+    unique_tokens: float | str | None = None,
     max_params: float | str | None = None,
     max_params_total: float | str | None = None,
 ) -> BigRun:
@@ -40,13 +41,14 @@ def write_grid(
 
     `table` is a sweep's folder or its results.csv. Any other table needs `recipe`: a grid with the data and optimizer.
     `devices` and `days` are how many the run may have and take, by default as in the sweep's grid file.
-    `inference_tokens`, `max_params` and `max_params_total` are as for `forecast`.
+    `inference_tokens`, `unique_tokens`, `max_params` and `max_params_total` are as for `forecast`.
     """
     runs = load_runs(table, columns=columns, where=where)
     found = forecast(
         runs,
         budgets=budget,
         inference_tokens=inference_tokens,
+        unique_tokens=unique_tokens,
         max_params=max_params,
         max_params_total=max_params_total,
     )

@@ -33,7 +33,7 @@ def truly_best(shares, most=(1, 1, 1)):
 
 
 def test_the_best_blend_is_found_with_its_loss_and_its_gains():
-    found = mix(table(), {"loss.web": 2, "code": 1}, source_tokens=SIZES)
+    found = mix(table(), {"loss.web": 2, "code": 1}, unique_tokens=SIZES)
     (weights, lowest), best = truly_best([2, 1]), found.mixtures.loc["best"]
     assert list(found.weights.values()) == pytest.approx(weights, abs=0.03) and sum(
         found.weights.values()
@@ -46,11 +46,11 @@ def test_the_best_blend_is_found_with_its_loss_and_its_gains():
 
 
 def test_no_source_is_repeated_too_often():
-    found = mix(table(), "loss.code", tokens="100B", source_tokens=SIZES, max_epochs=2)
+    found = mix(table(), "loss.code", tokens="100B", unique_tokens=SIZES, max_epochs=2)
     assert found.weights == {"web": 0.78, "code": 0.2, "math": 0.02}
     assert "More of code, math might help" in " ".join(found.warnings)
     with pytest.raises(InputError, match="give --max-epochs 10 or more"):
-        mix(table(), "loss.code", tokens="1.1T", source_tokens=SIZES, max_epochs=4)
+        mix(table(), "loss.code", tokens="1.1T", unique_tokens=SIZES, max_epochs=4)
 
 
 def test_the_answer_stays_near_the_mixtures_that_were_tried():
@@ -141,7 +141,7 @@ def test_a_forecast_of_a_study_of_mixtures_is_that_of_its_ladder():
     assert found.predictions["loss"].item() == forecast(alone).predictions["loss"].item() and len(found.excluded) == 30
 
 
-@pytest.mark.parametrize("flags", ["loss.web", "--target loss.web --source-tokens web=20B code=5B"])
+@pytest.mark.parametrize("flags", ["loss.web", "--target loss.web --unique-tokens web=20B code=5B"])
 def test_a_stray_value_is_not_taken_for_a_target(cli, flags):
     status, _, error = cli("mix", "runs.csv", *flags.split())
     assert status == 2 and "follows no flag of its own" in error

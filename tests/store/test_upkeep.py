@@ -251,3 +251,16 @@ def test_a_finished_sweep_s_table_is_listed_only_while_it_is_true(trained, tmp_p
     assert (quick["status"].tolist(), slow["status"].tolist()) == (["done"] * 4, ["pending", "done", "done", "done"])
     columns = ["run_id", "sweeps", "params", "loss", "config.optimizer.beta2"]
     assert quick[columns][1:].equals(slow[columns][1:])
+
+
+def test_a_run_is_shown_by_its_folder(bench):
+    first, _ = ids(bench.sweep(LENGTHS))
+    shown = show_run(first, bench.out)
+    assert show_run(shown["folder"]) == shown
+
+
+def test_status_takes_the_store_as_the_other_verbs_do(other, cli):
+    other.sweep(LENGTHS)
+    assert json.loads(cli("status", "--out", other.out, "--json")[1])["done"] == 2
+    status, _, error = cli("status", "count", "--out", other.out)
+    assert (status, "not both" in error) == (2, True)

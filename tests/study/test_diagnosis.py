@@ -64,7 +64,7 @@ def test_a_crash_or_a_hang_fails_the_check_that_was_under_way(tmp_path, monkeypa
     def then_hurry(check):
         monkeypatch.setattr(diagnosis, "CHECK_SECONDS", 0.2 if "sleep" in end else 60)
 
-    (failed,) = (check for check in doctor(out=tmp_path, progress=then_hurry).checks if not check.ok)
+    (failed,) = (check for check in doctor(out=tmp_path, on_check=then_hurry).checks if not check.ok)
     assert (failed.name, cause in failed.detail) == ("attention", True)
 
 

@@ -90,7 +90,7 @@ def test_the_winner_is_written_with_a_forecast_that_holds_at_either_scale(data, 
     plenty = dict.fromkeys("abc", "1000T")
     for name, budget in (("small", None), ("big", 1.5e19)):
         path = tmp_path / f"{name}.yaml"
-        found = mix(tmp_path / "ladder", ["a", "b"], budget=budget, source_tokens=plenty, write_grid=path)
+        found = mix(tmp_path / "ladder", ["a", "b"], budget=budget, unique_tokens=plenty, write_grid=path)
         assert found.weights["c"] < 0.1 and found.weights["a"] == pytest.approx(found.weights["b"], abs=0.05)
         with lawful.without_report():
             (run,), expected = run_sweep(path, tmp_path, workers=0).to_dict("records"), load_grid(path).file.forecast

@@ -54,7 +54,7 @@ def test_a_real_study_is_a_short_file_of_a_sound_ladder_at_the_stated_price(ask,
 def test_more_to_spend_buys_a_narrower_range_and_then_seeds():
     studies = [plan(1e20, f"{spend}.yaml", spend=spend) for spend in (1e18, 1e19, 8e19)]
     assert [study.flops_study <= spend for study, spend in zip(studies, (1e18, 1e19, 8e19), strict=True)] == [True] * 3
-    assert studies[0].margin[0] > studies[1].margin[0] > studies[2].margin[0]
+    assert studies[0].expected_margins[0] > studies[1].expected_margins[0] > studies[2].expected_margins[0]
     assert [load_grid(study.grid).file.design.seeds for study in studies] == [1, 1, 3]
     assert studies[2].reach >= 10
 

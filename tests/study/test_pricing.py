@@ -180,3 +180,8 @@ def test_the_run_with_the_most_memory_is_compiled_and_one_that_does_not_fit_is_a
     assert "needs 75 GB on each device, which has 72 GB" in found["warnings"][-1]
     assert "2 GB by all-gather" in dry_run(grid, "--compile", as_json=False)
     assert dry_run(grid)["memory_bytes_compiled"] is None
+
+
+def test_the_runs_still_to_train_are_pending(dry_run):
+    found = dry_run(lengths())
+    assert (found["runs"], found["cached"], found["pending"]) == (3, 0, 3)

@@ -175,3 +175,9 @@ def test_of_another_swept_setting_the_best_value_is_written():
     recipe = learn_recipe(load_runs(runs), plan.runs)
     assert recipe.run(recipe.model(1e9), 2e10)["optimizer"]["weight_decay"] == 0.3
     assert ["averages over optimizer.weight_decay" in warning for warning in recipe.warnings] == [True]
+
+
+def test_the_big_run_is_chosen_for_the_data_that_there_is(swept, tmp_path):
+    free = write_grid(swept, BUDGET, tmp_path / "big.yaml").forecast
+    scarce = write_grid(swept, BUDGET, tmp_path / "big.yaml", unique_tokens=free.tokens / 20).forecast
+    assert scarce.loss > 1.01 * free.loss
