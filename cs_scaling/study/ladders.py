@@ -19,7 +19,9 @@ from cs_scaling.study.recipe import COOLDOWN, LEAST_BATCH_TOKENS, USUAL_TOKENS_P
 LEAST_REACH = 10
 """Runs any nearer to the big one cost more than they tell; what is left to spend buys seeds."""
 MOST_SEEDS = 3
-MOST_LENGTHS, LEAST_STEPS, WIDEST_SPAN = 5, 90, 32
+LEAST_STEPS, WIDEST_SPAN = 90, 32
+MOST_HALVINGS = MOST_DOUBLINGS = 3
+"""Of the largest size's longest run, in a tiny ladder. Smaller sizes' longer runs show how the loss levels off."""
 _SIZE_STEP = 1.05
 LARGEST_HEAD_SHARE = 0.6
 RATE_CHECKS, RATE_CHECKS_FROM_PARAMS = 2, 1e6
@@ -33,6 +35,7 @@ class Standard(NamedTuple):
     span: float
     """Its largest size over its smallest."""
     lengths: int
+    """Of its smallest size."""
 
 
 SOUND, THIN = Standard(5, 8, 4), Standard(4, 3, 3)
@@ -96,12 +99,12 @@ class LadderSearch:
             lengths = {"tokens_per_param": ratios, "max_flops": most}
             tokens = {size: [size * each for each in ratios] for size in sizes}
         else:  # lengths in proportion to size would leave the smallest models too few steps, or the largest none
-            unit = self._least_batch * 2 ** (standard.lengths - 1)
-            halved = [int(longest // unit * unit) // 2**power for power in reversed(range(MOST_LENGTHS))]
-            lengths = {"tokens": (same := [each for each in halved if each >= shortest])}
-            tokens = dict.fromkeys(sizes, same)
+            unit = self._least_batch * 2 ** int(math.log2(max(longest / shortest, 1)))
+            doubled = [int(longest // unit * unit * 2**power) for power in range(-MOST_HALVINGS, MOST_DOUBLINGS + 1)]
+            same = [each for each in doubled if shortest <= each <= most / self._per_token(sizes[0])]
+            lengths, tokens = {"tokens": same, "max_flops": most}, dict.fromkeys(sizes, same)
         flops = [[cost for each in tokens[size] if (cost := each * self._per_token(size)) <= most] for size in sizes]
-        if len(flops[0]) < standard.lengths:
+        if len(flops[0]) < standard.lengths or len(flops[-1]) < 2:
             return None
         trunks = sum((1 - COOLDOWN) * max(runs) + COOLDOWN * sum(runs) for runs in flops)
         checks = RATE_CHECKS if sizes[-1] > RATE_CHECKS_FROM_PARAMS else 0

@@ -51,6 +51,17 @@ def test_a_real_study_is_a_short_file_of_a_sound_ladder_at_the_stated_price(ask,
     assert len({run["lr"] for run in runs if run["params"] == sizes[-1]}) == 1
 
 
+def test_in_a_tiny_study_each_size_is_trained_to_about_the_same_compute(ask):
+    plan(5e12, "study.yaml")
+    longest = {
+        run["params"]: run
+        for run in sorted(ask("sweep", "study.yaml", "--dry-run")["plan"], key=lambda run: run["tokens"])
+    }
+    flops = [run["flops"] for run in longest.values()]
+    assert max(longest) > 7.5 * min(longest) and max(flops) < 2 * min(flops)
+    assert longest[min(longest)]["tokens"] >= 4 * longest[max(longest)]["tokens"]
+
+
 def test_more_to_spend_buys_a_narrower_range_and_then_seeds():
     studies = [plan(1e20, f"{spend}.yaml", spend=spend) for spend in (1e18, 1e19, 8e19)]
     assert [study.flops_study <= spend for study, spend in zip(studies, (1e18, 1e19, 8e19), strict=True)] == [True] * 3
