@@ -3,8 +3,8 @@
     python -m experiments.watching [--budget 2e12] [--out FOLDER]
 
 First the OLMo ladder's four 1.3B runs, from its 12 smaller ones. Then real training on Python's source: a planned
-ladder that is scored on the way, and its big run with ten seeds, with ten times the rate, and with a third of the
-training files scrambled. Running it again resumes.
+ladder that is scored on the way and reaches a tenth of the budget, and its big run with ten seeds, with ten times the
+rate, and with a third of the training files scrambled. Running it again resumes.
 """
 
 import argparse
@@ -73,7 +73,7 @@ def write_corpus(folder):
 
 def our_own(budget, out):
     write_corpus(corpus := out.absolute() / "corpus")
-    study = plan(budget, out / "study.yaml", data=corpus / "train.jsonl", out=out)
+    study = plan(budget, out / "study.yaml", data=corpus / "train.jsonl", spend=budget / 2, out=out)
     scored = {"eval_every_frac": 0.05, "eval_tokens": 32768, "data.validation": str(corpus / "validation.jsonl")}
     run_sweep(study.grid, out, set=scored, progress=False)
     big = load_grid(path := out / "study" / "big.yaml").file

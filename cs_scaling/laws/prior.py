@@ -56,8 +56,8 @@ class Prior:
     A law's misfit does not average out as noise does, so no table counts for more than `trust` independent runs.
     """
 
-    centre: tuple[float, ...] = (0.477, 0.131, 1.18, 0.446)
-    spread: tuple[float, ...] = (0.68, 0.28, 0.23, 0.41)
+    centre: tuple[float, ...] = (0.477, 0.128, 1.19, 0.446)
+    spread: tuple[float, ...] = (0.69, 0.28, 0.23, 0.41)
     trust: float = 12.0
 
     def deviations(self, traits: np.ndarray) -> np.ndarray:
