@@ -1,5 +1,6 @@
 """The examples of docs/own-task.md, saved outside the package and run as the page says."""
 
+import json
 import re
 import sys
 
@@ -25,11 +26,12 @@ def folder(tmp_path, monkeypatch):
 def test_a_function_runs_in_a_worker_and_gets_a_law_and_the_store(folder, cli):
     arguments = ("sweep", folder / "curves.yaml", "--out", folder / "runs", "--workers", 1)
     status, out, _ = cli(*arguments)
-    assert status == 0 and "9 trained" in out and "law" in out
+    assert status == 0 and "9 trained" in out and "The Chinchilla law fits 9 runs" in out and "do not rely" not in out
+    assert json.loads(cli("fit", folder / "runs", "--resamples", 0, "--json")[1])["n_runs"] == 9
     assert "9 cached" in cli(*arguments)[1]
     runs = run_sweep(folder / "curves.yaml", folder / "runs", progress=False).set_index(["params", "tokens"])
-    assert runs["loss"][3, 16_000] == pytest.approx(1 / 192, rel=0.02)  # the best parabola's error on |x|
-    assert len(np.loadtxt(folder / "runs/store" / runs["run_id"][9, 1000] / "result/coefficients.txt")) == 9
+    assert runs["loss"][3, 1600] - 0.1**2 == pytest.approx(1 / 192, rel=0.02)  # the best parabola's error on |x|
+    assert len(np.loadtxt(folder / "runs/store" / runs["run_id"][9, 100] / "result/coefficients.txt")) == 9
 
 
 @pytest.mark.parametrize(

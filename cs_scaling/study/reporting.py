@@ -25,7 +25,7 @@ from cs_scaling.plots.section import Section
 from cs_scaling.runner import Runner
 from cs_scaling.store import Plan, Store, SweepStatus, sweep_status
 from cs_scaling.store.locate import holds_sweeps, open_sweeps
-from cs_scaling.store.status import runs_table
+from cs_scaling.store.status import sweep_table
 from cs_scaling.store.sweep_folder import StoredSweep
 from cs_scaling.study.checks import collapsed_routers
 from cs_scaling.sweep.plugins import import_plugin, runner_type
@@ -157,9 +157,7 @@ def _sweep_data(
     from cs_scaling.report.inputs import StudyData
     from cs_scaling.study.curves import curve_tables, watch_of
 
-    table = runs_table(status.runs, store.sweep(plan.name).evaluations())
-    if "params" in table:  # a task that counts no FLOPs leaves them at 0, and a blank is taken as 6·params·tokens
-        table["flops"] = table["flops"].mask(table["flops"] == 0)
+    table = sweep_table(store.sweep(plan.name), status.runs)
     table.attrs = {"cs_scaling": {"source": plan.name}}
     runs = load_runs(table, columns=columns, where=where) if "params" in table or columns or where else table
     statuses = [status.runs[row] for row in runs.index]

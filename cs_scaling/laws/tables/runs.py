@@ -116,6 +116,8 @@ def _interpreted(cells: pd.DataFrame, before: Origin, chosen: Mapping[str, str],
     used = {match.ours: before.columns.get(match.theirs, match.theirs) for match in matches}
     if not derive or chosen.keys() & DERIVED.keys():  # what followed from the old choice must follow from the new
         runs = runs.drop(columns=[name for name, rule in DERIVED.items() if used.get(name) == rule])
+    if derive and DERIVED.keys() <= set(runs.columns) and (runs["flops"] == 0).all():  # as from a task that counts none
+        runs = runs.drop(columns="flops")
     if "experts" in runs:  # a dense run is left blank, or given none
         runs["experts"] = runs["experts"].fillna(1).replace(0, 1)
     if derive:

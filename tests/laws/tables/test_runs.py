@@ -175,3 +175,9 @@ def test_damaged_files_are_read_or_refused_but_never_crash(saved):
         except InputError:
             outcomes.add(InputError)
     assert outcomes == {pd.DataFrame, InputError}
+
+
+def test_flops_that_are_all_zero_are_taken_as_not_counted():
+    runs = ladder()
+    assert load_runs(runs.assign(flops=0))["flops"].tolist() == (6 * runs["params"] * runs["tokens"]).tolist()
+    assert load_runs(runs.assign(flops=[0] + [1e18] * 24))["flops"][0] == 0
