@@ -120,7 +120,7 @@ def _show(result: tables.Result) -> None:
     tables.show_excluded(result["excluded"])
     if "grid" in result:
         print("", *result["grid"]["notes"], sep="\n")
-        print(f"Wrote {result['grid']['path']}; train it with cs-scaling sweep.")
+        print(f"Wrote {result['grid']['path']}. To train it: {result['grid']['command']}")
 
 
 def _show_runs(runs: list[dict[str, float]]) -> None:

@@ -79,4 +79,4 @@ def mix(
         print_table(("row", "loss", "90% range"), rows)
     tables.show_excluded(found.to_dict()["excluded"])
     if found.grid:
-        print(f"Wrote {found.grid['path']}; train it with cs-scaling sweep.")
+        print(f"Wrote {found.grid['path']}. To train it: {found.grid['command']}")

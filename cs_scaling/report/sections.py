@@ -108,8 +108,8 @@ def _caveats(data: StudyData, analysis: Analysis) -> list[str]:
     """Why the laws' best run is not the one with which the page opens."""
     if analysis.mixture:
         return ["This is for the mixture that was trained at several sizes, and not for the best one."]
-    if any(data.limits.values()):
-        return ["This leaves out the limits of the grid file's `target`."]
+    if data.limits.get("inference_tokens"):
+        return ["The lines are for training alone. The forecast runs also pay for serving the target's tokens."]
     return [REAL_SHAPE] if data.decision else []
 
 
@@ -135,7 +135,7 @@ def allocation(data: StudyData, analysis: Analysis) -> Section | None:
             }
             rows.append((recipe.name, found))
     text = (
-        "How to split a budget for training alone between size and tokens. `cs-scaling forecast --budget FLOPS` "
+        "How to split a budget between size and tokens. `cs-scaling forecast --budget FLOPS` "
         "answers for any other budget, and `--write-grid` writes that run's config."
     )
     return Section("Allocation", [text, *_caveats(data, analysis)], figures, _table(rows)) if figures else None

@@ -20,7 +20,7 @@ from cs_scaling.laws.grouping import (
     batch_column,
     count_levels,
     levels,
-    related_groups,
+    run_groups,
     size_length_groups,
 )
 from cs_scaling.laws.mixture_table import ladder_rows, scale_groups, usual_targets, varies_mixture
@@ -107,7 +107,7 @@ def _add_recipe(analysis: Analysis, name: str, runs: pd.DataFrame, limits: Mappi
     if is_ladder and not analysis.experts:
         with catch_failure(f"The forecast{whose}", failures), suppress(TooFewRunsError):
             try:
-                result = forecast(runs, budgets=analysis.budget)
+                result = forecast(runs, budgets=analysis.budget, **limits)
                 recipe.forecast = _forecast_tables(result, analysis.budget)
                 recipe.warnings += result.warnings
             except NoBestSizeError as error:
@@ -163,9 +163,10 @@ def _add_comparison(analysis: Analysis, recipes: Mapping[str, pd.DataFrame]) -> 
 def _forecast_tables(result: Forecast, budget: float) -> ForecastTables:
     flops = result.runs["flops"]
     budgets = np.geomspace(min(flops.min(), budget), 1.5 * max(flops.max(), budget), 16)
+    unserved = replace(result, cost=replace(result.cost, inference_tokens=0))  # like the runs that it is drawn among
     return ForecastTables(
         predictions=result.predictions,
-        frontier=_frontier(result, budgets.tolist()),
+        frontier=_frontier(unserved, budgets.tolist()),
         allocations=_frontier(result, [budget * factor for factor in (0.1, 1, 10)]),
         runs=result.runs,
         backtest=result.backtest,
@@ -209,7 +210,7 @@ def _best_setting(runs: pd.DataFrame) -> pd.DataFrame:
 def checkpoint_curves(runs: pd.DataFrame) -> pd.DataFrame:
     """An outside table's loss curves: the rows of each named run. Branches of a trunk are related, but are no curve."""
     runs = runs.reindex(columns=runs.columns.union(["tokens", "flops", "loss"], sort=False))
-    curves = runs.assign(run_id=related_groups(runs.drop(columns="trunk_id", errors="ignore")))
+    curves = runs.assign(run_id=run_groups(runs))
     return curves[curves.groupby("run_id")["tokens"].transform("nunique") > 2]
 
 

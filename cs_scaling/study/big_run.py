@@ -18,7 +18,7 @@ from cs_scaling.io.units import format_count
 from cs_scaling.laws import Forecast
 from cs_scaling.laws.allocation import CostModel
 from cs_scaling.store import Plan, Store
-from cs_scaling.study.grid_writing import grid_text, save_grid
+from cs_scaling.study.grid_writing import grid_text, save_grid, sweep_command
 from cs_scaling.study.pacing import Pace, choose_pace, lateness
 from cs_scaling.study.recipe import critical_batch
 from cs_scaling.study.sizing import usual_depth
@@ -39,10 +39,12 @@ class BigRun:
     warnings: tuple[str, ...]
     devices: int | None = None
     """How many its batch was chosen for, if the sweep or the caller says what there is."""
+    command: str = ""
+    """What to type to train it."""
 
     def to_dict(self) -> dict[str, Any]:
         written = {"path": str(self.path), "flops": self.flops, "config": self.config.model_dump(mode="json")}
-        return written | self.forecast.model_dump(mode="json") | {"notes": list(self.notes)}
+        return written | self.forecast.model_dump(mode="json") | {"notes": list(self.notes), "command": self.command}
 
 
 def write_big_run(
@@ -89,7 +91,8 @@ def write_big_run(
     sections = {"name": name, "forecast": recorded.model_dump(mode="json", exclude_none=True)}
     save_grid(path, grid_text(replace(plan, execution=execution), [("", config)], notes, **sections))
     warnings = (*recipe.warnings, *_warnings(found, recipe, run), *lateness(plan.target, plan.hardware, pace))
-    return BigRun(path, run, flops, recorded, notes, warnings, pace.devices if pace else None)
+    devices = pace.devices if pace else None
+    return BigRun(path, run, flops, recorded, notes, warnings, devices, sweep_command(path, store.root))
 
 
 def _model_within(recipe: SweepRecipe, params: float, limits: CostModel) -> Model:

@@ -1,5 +1,6 @@
 """How a sweep with a target ends: the big run's grid file, and what to expect of it, in words."""
 
+import shlex
 from pathlib import Path
 
 import pandas as pd
@@ -7,7 +8,7 @@ from pydantic import ValidationError
 
 from cs_scaling.config.key_paths import look_up
 from cs_scaling.errors import InputError
-from cs_scaling.io.units import format_count, format_flops
+from cs_scaling.io.units import format_count, format_flops, format_number
 from cs_scaling.laws import forecast
 from cs_scaling.laws.best_mixture import best_mixture
 from cs_scaling.laws.grouping import varies_experts
@@ -16,10 +17,11 @@ from cs_scaling.report.formatting import format_loss, size_range
 from cs_scaling.report.inputs import Decision
 from cs_scaling.store import Plan, Store
 from cs_scaling.study.big_run import write_big_run
-from cs_scaling.study.grid_writing import sweep_command
+from cs_scaling.study.grid_writing import as_typed
 from cs_scaling.study.mixture_grid import write_big_mixture
 from cs_scaling.study.settings import RATE
 from cs_scaling.study.timing import time_of_one_run
+from cs_scaling.study.trends import MixedRecipesError
 from cs_scaling.sweep.plugins import import_plugins_of
 
 
@@ -37,6 +39,11 @@ def decide(plan: Plan, runs: pd.DataFrame, store: Store) -> tuple[Decision | Non
         else:
             found = forecast(runs, budgets=budget, **plan.target.limits)
             big = write_big_run(found, runs, plan, store, budget, path, name)
+    except MixedRecipesError as error:
+        flags = {"budget": budget, **plan.target.limits}
+        given = [f"--{flag.replace('_', '-')} {format_number(value, 12)}" for flag, value in flags.items() if value]
+        command = "cs-scaling forecast", shlex.quote(as_typed(path.parent)), "--write-grid big.yaml"
+        return None, [f"No big run was written. {error.advice(*command, *given)}"]
     except (InputError, ValidationError) as error:  # the second for a kind that only the sweep's notebook knows
         return None, [f"No big run was written. {error}"]
     run, expected = big.config, big.forecast
@@ -65,4 +72,4 @@ def decide(plan: Plan, runs: pd.DataFrame, store: Store) -> tuple[Decision | Non
     values |= {"experts": run.model.experts} if varies_experts(runs) else {}
     if mixture:
         sentences, values = [mixture.sentences[0], *sentences], values | {"weights": mixture.weights}
-    return Decision(sentences, sweep_command(path, store.root), values), list(big.warnings)
+    return Decision(sentences, big.command, values), list(big.warnings)

@@ -50,10 +50,14 @@ def grid_text(
     return "".join([*(f"# {line}\n" for line in lines), text.getvalue()])
 
 
+def as_typed(path: AnyPath) -> str:
+    """From this folder, if the path lies within it."""
+    return str(path.relative_to(Path.cwd()) if isinstance(path, Path) and path.is_relative_to(Path.cwd()) else path)
+
+
 def sweep_command(grid: AnyPath, out: GivenPath) -> str:
     """What to type, in this folder, to train a grid file."""
-    here, places = Path.cwd(), (grid, location(out))
-    file, root = (str(p.relative_to(here) if isinstance(p, Path) and p.is_relative_to(here) else p) for p in places)
+    file, root = as_typed(grid), as_typed(location(out))
     return shlex.join(["cs-scaling", "sweep", file, *(() if root == DEFAULT_ROOT else ("--out", root))])
 
 

@@ -9,6 +9,7 @@ from cs_scaling.config.devices import parse_budget
 from cs_scaling.io.files import typed_path
 from cs_scaling.laws.best_mixture import BestMixture, Targets, best_mixture
 from cs_scaling.laws.tables.runs import Table, load_runs
+from cs_scaling.study.grid_writing import sweep_command
 from cs_scaling.study.mixture_grid import write_big_mixture, write_small_mixture
 from cs_scaling.study.scaling_up import plan_behind
 from cs_scaling.sweep.grid import GridSource
@@ -43,6 +44,7 @@ def mix(
         return found
     (plan, store), path = plan_behind(runs, recipe), typed_path(write_grid)
     if budget is None:
-        return replace(found, grid=write_small_mixture(found, plan, tokens, path))
+        written = write_small_mixture(found, plan, tokens, path)
+        return replace(found, grid=written | {"command": sweep_command(path, store.root)})
     big = write_big_mixture(found, plan, store, parse_budget(budget), path)
     return replace(found, grid=big.to_dict(), warnings=(*found.warnings, *big.warnings))

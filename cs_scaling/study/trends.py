@@ -220,6 +220,18 @@ def learn_recipe(runs: pd.DataFrame, planned: Sequence[PlannedRun], named: str |
     )
 
 
+class MixedRecipesError(InputError):
+    """Its arguments are a setting and two of its values."""
+
+    def advice(self, *command: str) -> str:
+        setting, one, other = self.args
+        choice = " ".join([*command, f'--where "{setting} == {one!r}"'])
+        return f"The runs mix recipes: {setting} is {one!r} in some and {other!r} in others. Choose one, as in {choice}"
+
+    def __str__(self) -> str:
+        return f"{self.advice()}."
+
+
 def _refuse_mixed_recipes(planned: Sequence[PlannedRun]) -> None:
     if not all({"model", "seq_len", "data"} <= run.config.keys() for run in planned):
         raise InputError("Only a language model's config can be written for another size and length.")
@@ -229,10 +241,7 @@ def _refuse_mixed_recipes(planned: Sequence[PlannedRun]) -> None:
         )
     for path, value in _labels(planned[0]):
         if other := next((run for run in planned if look_up(run.config, path) != value), None):
-            raise InputError(
-                f"The runs mix recipes: {dotted(path)} is {value!r} in some and {look_up(other.config, path)!r} in "
-                f'others. Choose one, as in --where "{dotted(path)} == {value!r}".'
-            )
+            raise MixedRecipesError(dotted(path), value, look_up(other.config, path))
 
 
 def _labels(run: PlannedRun) -> Iterator[tuple[KeyPath, object]]:

@@ -60,7 +60,7 @@ def test_a_scores_own_warnings_are_shown(rough):
     ("given", "found", "caveat"),
     [
         ({"decision": DECISION}, {}, "a shape that can be built"),
-        ({"decision": DECISION, "limits": {"max_params": 1e8}}, {}, "leaves out the limits"),
+        ({"decision": DECISION, "limits": {"inference_tokens": 1e12}}, {}, "also pay for serving"),
         ({}, {"mixture": MixtureTables([], pd.DataFrame(), pd.DataFrame(), list)}, "not for the best one"),
     ],
 )

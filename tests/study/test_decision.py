@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from cs_scaling import MUON_WSD, audit, plan, write_grid
+from cs_scaling import MUON_WSD, audit, forecast, load_runs, plan, write_grid
 from cs_scaling.runner import Outcome
+from cs_scaling.study.analysis import analyse
 from cs_scaling.sweep.grid import load_grid
-from tests.laws.ladders import ladder
+from tests.laws.ladders import best_size, ladder
 from tests.report.pages import Page
 from tests.study import lawful
 from tests.tiny import CORPUS
@@ -128,3 +129,27 @@ def test_a_target_s_limits_reach_the_big_run(sweep):
     served = big(f"target.inference_tokens={3 * free['tokens']}")
     assert served["params"] < free["params"]
     assert served["flops"] * (1 + free["tokens"] / served["tokens"]) == pytest.approx(BUDGET, rel=0.02)
+
+
+@pytest.mark.parametrize("limits", [{"max_params": 1e8}, {"inference_tokens": 1e12}])
+def test_the_report_s_forecast_keeps_to_the_target_s_limits(limits):
+    analysis = analyse(load_runs(ladder()), budget=1e21, limits=limits)
+    found = analysis.recipes[0].forecast
+    assert found.predicted["params"] == forecast(ladder(), budgets=1e21, **limits).predictions["params"].item()
+    assert found.predicted["params"] == found.allocations["params"][1] < best_size(1e21) / 2
+    first = found.frontier.iloc[0]
+    assert 6 * first["params"] * first["tokens"] == pytest.approx(first["flops"]) and not analysis.failures
+
+
+def test_of_mixed_recipes_the_command_that_chooses_one_is_given(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("cs_scaling.report.page.SECTIONS", ())
+    kinds, target = {"optimizer": [{"kind": "adamw"}, {"kind": "muon"}]}, {"budget": 1e21, "max_params": "300M"}
+    design = {"params": ["10M", "20M", "40M"], "tokens_per_param": [10, 20, 40]}
+    Path("grid.yaml").write_text(json.dumps(lawful.grid(design=design, grid=kinds, target=target)))
+    warnings = json.loads(cli("sweep", "grid.yaml", "--out", "out", "--workers", 0, "--json")[1])["warnings"]
+    (advice,) = (warning for warning in warnings if "mix recipes" in warning)
+    last = cli(*shlex.split(advice.partition("cs-scaling ")[2]))[1].splitlines()[-1]
+    assert last == "Wrote big.yaml. To train it: cs-scaling sweep big.yaml --out out"
+    (run,) = lawful.plan("big.yaml").runs
+    assert run.config["optimizer"]["kind"] == "adamw" and 1.5e8 < run.number("params") <= 3e8
