@@ -226,7 +226,8 @@ def _one_seed_warning(name: str, base_name: str, multiplier: float, by_luck: flo
     return (
         f"One seed each cannot tell {name} from {base_name} with a luckier seed, and the interval leaves that luck "
         f"out. Seeds that differ by a usual {USUAL_LUCK:.1%} of the loss give multipliers of {1 / by_luck:.2f} to "
-        f"{by_luck:.2f}; {multiplier:.2f} {verdict}. Train both with the same 3 seeds."
+        f"{by_luck:.2f}; {multiplier:.2f} {verdict}. Train both with the same 3 seeds, as with "
+        "--set design.seeds=3."
     )
 
 

@@ -95,21 +95,23 @@ def _scaling_answer(analysis: Analysis) -> Iterator[str]:
         model = "a dense model" if best["experts"] == 1 else f"{best['experts']:g} experts"
         yield f"For {format_flops(budget)} FLOPs, the best of those tried is {model}: {_advice(best)}."
         yield analysis.experts.backtest_in_words
+    for row in analysis.overall.itertuples():
+        interval = f" (90% interval {row.low:.2f} to {row.high:.2f})" if row.low < row.high else ""
+        yield f"To match {row.recipe}, {analysis.baseline} needs {row.multiplier:.2f} times the compute{interval}."
     forecasts = sorted(
         ((r.name, r.forecast) for r in recipes if r.forecast), key=lambda each: each[1].predicted["loss"]
     )
     if len(forecasts) > 1:
         (first, best), (second, next_best) = forecasts[:2]
-        lead = 1 - best.predicted["loss"] / next_best.predicted["loss"]
-        apart = best.predicted["high"] < next_best.predicted["low"]
-        yield (
-            f"At {format_flops(budget)} FLOPs, {first} has the lowest forecast loss of {len(forecasts)} recipes, "
-            f"{lead:.1%} below that of {second}"
-            + (", and their ranges are apart." if apart else ", but their ranges overlap, so the order may not hold.")
-        )
-    for row in analysis.overall.itertuples():
-        interval = f" (90% interval {row.low:.2f} to {row.high:.2f})" if row.low < row.high else ""
-        yield f"To match {row.recipe}, {analysis.baseline} needs {row.multiplier:.2f} times the compute{interval}."
+        if best.predicted["high"] < next_best.predicted["low"]:
+            lead = 1 - best.predicted["loss"] / next_best.predicted["loss"]
+            yield (
+                f"At {format_flops(budget)} FLOPs, {first} has the lowest forecast loss of {len(forecasts)} recipes, "
+                f"{lead:.1%} below that of {second}, and their ranges are apart."
+            )
+        else:
+            both = " and ".join(sorted([first, second]))
+            yield f"At {format_flops(budget)} FLOPs, the ranges of {both} overlap, so the forecasts name no winner."
     for name, forecast in forecasts:
         at = "" if len(forecasts) > 1 else f"for {format_flops(budget)} FLOPs, "
         yield f"{name}: {at}{_advice(forecast.predicted)}."

@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from cs_scaling import InputError, RecordedForecast, run_sweep
@@ -216,3 +217,14 @@ def test_a_poor_fit_is_the_first_thing_that_the_report_says(tmp_path, undrawn):
     runs = ladder(sizes=3, lengths=5)
     runs["loss"] *= np.resize([1.08, 0.92], 15)
     assert "do not rely on the forecast" in write_report(runs, tmp_path / "report.html")[0]
+
+
+@pytest.mark.parametrize(
+    ("gain", "verdict"), [(0.8, "new has the lowest forecast loss"), (0.999, "the ranges of new and old overlap")]
+)
+def test_a_comparison_opens_with_the_multiplier_and_names_only_a_clear_winner(tmp_path, monkeypatch, gain, verdict):
+    monkeypatch.setattr("cs_scaling.report.page.SECTIONS", ())
+    old = ladder(sizes=4, lengths=4, noise=0.002)
+    runs = pd.concat([old.assign(recipe="old"), old.assign(recipe="new", loss=gain * old["loss"])])
+    first, second, *_ = write_report(runs, tmp_path / "report.html", by="recipe")
+    assert first.startswith("To match new, old needs") and verdict in second
