@@ -40,5 +40,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"This needs {module}, which comes with the {extra!r} extra. {how_to_install(extra)}"
+            f"This needs {module.partition('.')[0]}, which comes with the {extra!r} extra. {how_to_install(extra)}"
         ) from error

@@ -29,7 +29,7 @@ def plan(
     devices: Annotated[int | None, typer.Option(metavar="N", help="How many of them you have.")] = None,
     days: Annotated[float | None, typer.Option(metavar="N", help="How long the big run may take.")] = None,
     spend: Annotated[
-        str | None, typer.Option(metavar="B", help="The most that the study may cost. By default, 5% of the budget.")
+        str | None, typer.Option(metavar="B", help="The study's cap: 5% of the budget, or up to 25% of a tiny one.")
     ] = None,
     margin: Annotated[
         str | None, typer.Option(metavar="SHARE", help="Start small, and stop once the range is this narrow, as in 3%.")

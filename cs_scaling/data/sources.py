@@ -111,7 +111,10 @@ def _own_vocabulary(source: Source, cache: Cache) -> Vocabulary:
     elif config.vocab_size is not None:
         vocabulary = Vocabulary(config.vocab_size)
     else:
-        raise InputError(f"{source.label}: token files do not say what made them. Give tokenizer or vocab_size.")
+        raise InputError(
+            f"{source.label}: token files do not say what made them. Give tokenizer or vocab_size in a grid file, or "
+            "--tokenizer or --vocab-size to plan."
+        )
     size = config.vocab_size or vocabulary.size
     end_of_text = vocabulary.end_of_text if config.end_of_text is None else config.end_of_text
     if size < vocabulary.size:

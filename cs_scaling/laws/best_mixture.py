@@ -75,11 +75,12 @@ class BestMixture(Displayed):
         sizes = [
             f"{format_count(self.runs[name].median())} {name}" for name in ("params", "tokens") if name in self.runs
         ]
+        like = f", with {' and '.join(sizes)}" if sizes else ""
         shares = sorted(self.weights.items(), key=lambda pair: -pair[1])
         return [
             f"The best mixture for {' and '.join(self.targets)} is "
             f"{', '.join(f'{100 * weight:.3g}% {name}' for name, weight in shares if weight)}.",
-            f"In runs like these {len(self.runs):,}{' of ' * bool(sizes)}{' and '.join(sizes)}, expect a loss of "
+            f"In a run like these{like}, expect a loss of "
             f"{best['loss']:.4g} (90% range {best['low']:.4g} to {best['high']:.4g}): "
             f"{' and '.join(_than(name, gain) for name, gain in gains.items())}.",
             f"Held-out mixtures were predicted with a mean error of {self.backtest['error'].abs().mean():.2%}, and a "

@@ -317,7 +317,10 @@ def _fit_warnings(law: Law, estimate: Estimate, resamples: int) -> Iterator[str]
     if not estimate.converged:
         yield "The solver was still creeping when it stopped: these runs barely determine the coefficients."
     for name in estimate.at_bounds:
-        yield f"{name} ended at a limit of its range ({law.coefficients[name]:.3g}), so these runs do not determine it."
+        yield (
+            f"The {law.name} law's {name} ended at a limit of its range ({law.coefficients[name]:.3g}), so these runs "
+            "do not determine it."
+        )
     if resamples and law.draws.units < MIN_UNITS:
         yield f"There are no intervals: they need {MIN_UNITS} independent runs, and the table has {law.draws.units}."
     elif resamples and (units := law.form.units(law.runs).max() + 1) < 8:

@@ -98,7 +98,11 @@ class Forecast(Displayed):
     def method(self) -> str:
         shares = self.members.groupby("law")["weight"].sum().sort_values(ascending=False)
         how = "with no backtest" if self.backtest.empty else "by backtest error"
-        laws = ", ".join(f"{law} {share:.0%}" for law, share in shares.items() if share >= 0.005)
+        if len(shares := shares[shares >= 0.005]) == 1:
+            others = ", which outweighs the others" * (self.members["law"].nunique() > 1)
+            untested = ", with no backtest" * self.backtest.empty
+            return f"a fit of one law ({shares.index[0]}){others}{untested}"
+        laws = ", ".join(f"{share:.0%} {law}" for law, share in shares.items())
         return f"the mean of {len(self.members)} fits, weighted {how} ({laws})"
 
     @property

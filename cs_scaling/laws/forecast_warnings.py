@@ -58,9 +58,9 @@ def _untried_ratio(runs: pd.DataFrame, allocated: pd.DataFrame) -> Iterator[str]
     if len(outside := chosen[~chosen.between(tried.min(), tried.max())]):
         ratio = outside.iloc[0]
         yield (
-            f"The best size is a guess: it has {ratio:.3g} tokens per parameter, and the runs have {tried.min():.3g} "
-            f"to {tried.max():.3g}. Add {'shorter runs of larger' if ratio < tried.min() else 'longer runs of smaller'}"
-            " models."
+            f"The best size is a guess: it has {format_count(ratio)} tokens per parameter, and the runs have "
+            f"{format_count(tried.min())} to {format_count(tried.max())}. Add "
+            f"{'shorter runs of larger' if ratio < tried.min() else 'longer runs of smaller'} models."
         )
 
 

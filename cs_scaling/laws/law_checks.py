@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cs_scaling.errors import InputError
+from cs_scaling.io.units import format_count
 from cs_scaling.laws.design_checks import is_from_recipe
 from cs_scaling.laws.findings import CannotCheckError, Finding, row_numbers
 from cs_scaling.laws.fitting import POOR_FIT, Law, fit
@@ -97,8 +98,8 @@ def optimum(law: Law) -> Iterator[Finding]:
     if not tried.min() <= (ratio := best.tokens / best.params) <= tried.max():
         yield Finding(
             "optimum",
-            f"At the largest budget the law wants {ratio:.3g} tokens per parameter, and the runs have "
-            f"{tried.min():.3g} to {tried.max():.3g}.",
+            f"At the largest budget the law wants {format_count(ratio)} tokens per parameter, and the runs have "
+            f"{format_count(tried.min())} to {format_count(tried.max())}.",
             f"Add {'shorter runs of larger' if ratio < tried.min() else 'longer runs of smaller'} models.",
         )
 

@@ -75,7 +75,8 @@ def _check_devices(planned: ExecutionConfig, scratch: Path) -> Iterator[Finding]
         hardware = find_hardware(here, dry_run=False)
         troubles = unused_accelerator(here, hardware)
     except InputError as error:
-        troubles = [str(error)]
+        on_a_node = "The grid trains through Slurm, so run doctor on a compute node, under srun. If this is one: "
+        troubles = [f"{on_a_node if planned.executor == 'slurm' else ''}{error}"]
     if troubles:  # the speed of the wrong device would only mislead
         yield Finding(Check("devices", False, " ".join(troubles[0].splitlines())))
     elif holds_accelerator():

@@ -135,7 +135,7 @@ def test_documents_end_with_the_separator(opened):
 
 
 def test_files_must_say_what_their_vocabulary_is(opened):
-    with pytest.raises(InputError, match="Give tokenizer or vocab_size"):
+    with pytest.raises(InputError, match=r"Give tokenizer or vocab_size.*--tokenizer or --vocab-size"):
         opened("a.bin", llmc(TOKENS), vocab_size=None)
 
 

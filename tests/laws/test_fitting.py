@@ -46,7 +46,7 @@ def test_a_solver_that_stops_early_says_so(monkeypatch):
 def test_a_coefficient_at_its_limit_is_flagged():
     law = fit(ladder(lambda n, d: chinchilla(n, d) - 2), resamples=0)
     assert law.coefficients["E"] == 0
-    assert said(law, "E ended at a limit")
+    assert said(law, "The chinchilla law's E ended at a limit")
 
 
 @pytest.mark.parametrize("fixed", [{"E": 1.7}, {"alpha": 0.33}, {"A": 420, "beta": 0.31}])

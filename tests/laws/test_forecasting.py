@@ -58,7 +58,7 @@ def test_the_form_that_backtests_best_gets_the_weight():
         return 1.5 + (9e3 / n**0.5 + 4e4 / d**0.45) ** 0.5
 
     result = forecast(ladder(coupled), FAR)
-    assert "coupled 100%" in result.method
+    assert "one law (coupled), which outweighs the others" in result.method
     assert result.predictions["loss"][0] == pytest.approx(coupled(1e9, 2.56e10), rel=1e-4)
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from cs_scaling import doctor
+from cs_scaling import ExecutionConfig, doctor
 from cs_scaling.config.devices import Hardware
 from cs_scaling.models import attention
 from cs_scaling.store.checks import Check
@@ -76,3 +76,10 @@ def test_a_kernel_that_is_wrong_fails_with_the_case_and_the_cure(tmp_path, monke
     assert (devices.ok, devices.detail.startswith("JAX has a CPU, and no GPU. Check the driver")) == (False, True)
     assert not kernels.ok
     assert kernels.detail.startswith("cudnn attention fails with heads of 64: differs. Runs will use the")
+
+
+@pytest.mark.parametrize("executor", ["slurm", "local"])
+def test_a_slurm_grid_is_sent_from_a_host_without_a_gpu_to_a_compute_node(tmp_path, monkeypatch, executor):
+    monkeypatch.setattr("cs_scaling.sweep.hardware._accelerators", lambda: None)
+    (found,) = diagnosis._check_devices(ExecutionConfig(device="H100", executor=executor), tmp_path)
+    assert (found.check.ok, "on a compute node" in found.check.detail) == (False, executor == "slurm")
