@@ -11,7 +11,7 @@ Its AdamW warms up for 5% of a run and follows a cosine to a tenth of its peak. 
 each budget's best size and loss. The size is a power law in compute, and the loss one with a floor.
 
 We run `plan`, `sweep` and `forecast` from an empty store, spending 5% of the target, and at other shares for
-comparison. Each side is judged against a parabola through its own recipe's losses at the target.
+comparison. Each side is judged against its own recipe's losses at the target, interpolated in the log of the size.
 """
 
 import json
@@ -36,7 +36,7 @@ from experiments.speed.contest import command, start_rival
 from experiments.speed.steady import start_ours
 
 BUDGET, SEQ_LEN, BATCH_SIZE = 2e13, 128, 8
-TRUE_SIZES = (117e3, 275e3, 650e3)
+TRUE_SIZES = (117e3, 275e3, 650e3, 1.5e6)
 SHARES, USUAL_SHARE, SEEDS = (0.05, 0.025, 0.1), 0.05, 3
 
 
@@ -150,10 +150,9 @@ def find_truth(folder, sides):
 
 
 def judged(answer, truth):
-    """The forecast's error at the size that was chosen, and the loss that this size gives up."""
-    curve = np.polynomial.Polynomial.fit(np.log(truth["params"]), truth["loss"], 2)
-    lowest = curve(np.linspace(*np.log(truth["params"].agg(["min", "max"])), 200)).min()
-    reached = curve(math.log(answer["params"]))
+    """The forecast's error at the size that was chosen, and the loss that this size gives up; NaN beyond the truth."""
+    reached = np.interp(math.log(answer["params"]), np.log(truth["params"]), truth["loss"], np.nan, np.nan)
+    lowest = truth["loss"].min()
     return (
         f"{format_count(answer['params'])} parameters at {answer['loss']:.4f}, error "
         f"{answer['loss'] / reached - 1:+.2%}, loss given up {reached / lowest - 1:.2%}"
