@@ -48,8 +48,8 @@ def forecast_warnings(result: Forecast, allocated: pd.DataFrame, unique: np.ndar
         yield from _untried_ratio(result.runs, allocated)
     if (epochs := (result.predictions["tokens"] / unique).max()) > CHEAP_EPOCHS:
         yield (
-            f"The forecast repeats the unique tokens for up to {epochs:.3g} epochs. It counts repeats for less, but "
-            f"past about {CHEAP_EPOCHS} epochs a large model may overfit, and do much worse. Add data."
+            f"The forecast repeats the unique tokens for up to {format_count(epochs)} epochs. It counts repeats for "
+            f"less, but past about {CHEAP_EPOCHS} epochs a large model may overfit, and do much worse. Add data."
         )
 
 

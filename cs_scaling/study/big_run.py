@@ -133,8 +133,8 @@ def _warnings(found: Forecast, recipe: SweepRecipe, run: TrainingConfig) -> Iter
         )
     if (epochs := recipe.epochs_per_token * run.total_tokens) > CHEAP_EPOCHS and math.isinf(found.unique_tokens):
         yield (
-            f"The run repeats its data for {epochs:.3g} epochs, which the forecast ignores. Add data, or expect a "
-            "higher loss."
+            f"The run repeats its data for {format_count(epochs)} epochs, which the forecast ignores. Add data, or "
+            "expect a higher loss."
         )
 
 

@@ -55,7 +55,9 @@ def likely_repeats(data: DataSource, longest: float) -> Iterator[str]:
 
 def _epochs(count: float) -> str:
     cure = "That bends the law: add data, or fit --law data_constrained."
-    return f"{count:.3g} epochs. " + (cure if count > CHEAP_EPOCHS else f"Up to about {CHEAP_EPOCHS} cost little.")
+    return f"{format_count(count)} epochs. " + (
+        cure if count > CHEAP_EPOCHS else f"Up to about {CHEAP_EPOCHS} cost little."
+    )
 
 
 def text_bytes(data: DataSource) -> float:

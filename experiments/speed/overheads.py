@@ -7,7 +7,6 @@ from contextlib import suppress
 
 import psutil
 
-from cs_scaling.store import Store
 from cs_scaling.sweep.hardware import cores
 from experiments.speed.contest import SHAPES, as_a_worker, command, spread, write_grid
 
@@ -47,31 +46,29 @@ def planning(scratch, rounds):
 def many_runs(scratch, runs):
     execution = {"share": False, "keep": {"weights": "none"}}
     grid = write_grid(scratch / f"runs{runs}.yaml", base=TINY, grid={"seed": list(range(runs))}, execution=execution)
-    return "sweep", grid, "--out", scratch / "many"
+    return "sweep", grid, "--out", scratch / f"store{runs}"
 
 
-def memory(scratch):
-    """One worker's resident memory as it goes through 200 runs."""
-    arguments = [sys.executable, "-m", "cs_scaling", *map(str, many_runs(scratch, 200)), "--workers", "1"]
-    launcher, store, sizes = psutil.Popen(arguments, stdout=subprocess.DEVNULL), Store(scratch / "many"), {}
-    while launcher.poll() is None:
-        with suppress(psutil.NoSuchProcess, IndexError):
-            sizes[len(store.run_ids())] = launcher.children()[0].memory_info().rss / 1e6
-        time.sleep(0.2)
-    marks = [min(sizes, key=lambda done: abs(done - mark)) for mark in (10, 50, 100, 190)]
-    print("a worker's memory: " + ", ".join(f"{sizes[done]:.0f} MB after {done} runs" for done in marks), flush=True)
-
-
-def rerunning(scratch, rounds):
-    for runs in (1000, 500):
-        command(*many_runs(scratch, runs))
-        seconds = [command(*many_runs(scratch, runs))[0] for _ in range(rounds)]
-        print(f"rerun of {runs:,} finished runs: {spread(seconds, ' s')}", flush=True)
+def growth(scratch, rounds):
+    """Tiny runs, so that all but training shows. Each sweep begins with an empty store, and is then run again."""
+    for runs in (100, 1000):
+        arguments = [sys.executable, "-m", "cs_scaling", *map(str, many_runs(scratch, runs))]
+        began, launcher, own, worker = time.perf_counter(), psutil.Popen(arguments, stdout=subprocess.DEVNULL), 0, 0
+        while launcher.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                own = max(own, launcher.memory_info().rss)
+                worker = max([worker, *(each.memory_info().rss for each in launcher.children())])
+            time.sleep(0.2)
+        if launcher.returncode:
+            sys.exit(f"The sweep of {runs} runs failed.")
+        each = (time.perf_counter() - began) / runs
+        again = spread([command(*many_runs(scratch, runs))[0] for _ in range(rounds)], " s")
+        memory = f"at most {own / 1e6:.0f} MB in the launcher and {worker / 1e6:.0f} MB in a worker"
+        print(f"{runs:,} runs: {each:.3f} s each, {memory}; a rerun takes {again}", flush=True)
 
 
 def on_cpu(scratch, rounds):
     starting(rounds)
     planning(scratch, rounds)
-    memory(scratch)
-    rerunning(scratch, rounds)
+    growth(scratch, rounds)
     as_a_worker("outside_steps", scratch, cores())
