@@ -148,6 +148,11 @@ def outcomes(out):
     }
 
 
+def left_over(store):
+    runs = [*map(store.run, store.run_ids()), *map(store.trunk, store.trunk_ids())]
+    return sum(len(run.leftover_keys(with_checkpoints=True)) for run in runs)
+
+
 def interrupt(out, chance, tally):
     launcher = start(out)
     choose_worker(out, launcher, False, chance)
@@ -181,7 +186,7 @@ def main():
             found = outcomes(out)
             tally["runs compared"] += RUNS
             tally["runs that differ"] += sum(found.get(run) != outcome for run, outcome in expected.items())
-            tally["checkpoints left over"] += len([*out.glob("**/snapshots/*"), *out.glob("**/saving-*")])
+            tally["checkpoints left over"] += left_over(Store(out))
             print(f"{kills} kills, {tally['runs that differ']} of {tally['runs compared']} runs differ", flush=True)
         interrupt(root / "interrupted", chance, tally)
     for name, count in sorted(tally.items()):

@@ -224,7 +224,7 @@ def _notes(
     share = cost.flops_shared / target.budget
     yield f"It costs {format_flops(cost.flops_shared)} FLOPs, which is {100 * share:.2g}% of the big run."
     yield (
-        f"The forecast will reach {reach:,.0f} times its largest run. Expect a 90% range of at least ±{margin[0]:.1%} "
+        f"The forecast will reach {reach:,.0f} times its largest run. Expect a 90% range of ±{margin[0]:.1%} "
         f"to ±{margin[1]:.1%} of the loss; a thin or noisy ladder's can be several times that."
     )
     if target.margin and target.spend:
