@@ -1,6 +1,6 @@
 """The curve to expect of a big run, from its ladder's curves, and how a run under way compares with it.
 
-At each fraction of a run, its loss exceeds that of a finished run of as many tokens, since its rate has not decayed.
+At each point of a run, its loss exceeds that of a finished run of as many tokens, since its rate has not decayed.
 That excess changes little with size and length. So it is carried from the ladder to the big run, and added to the law.
 """
 
@@ -55,29 +55,34 @@ def log_levels(curve: Curve, column: Column, tokens: np.ndarray) -> np.ndarray:
 
 
 def expected_curves(
-    ladder: Sequence[LadderRun], law: LossAt, margin: LossAt, params: float, tokens: float
+    ladder: Sequence[LadderRun], law: LossAt, margin: LossAt, params: float, tokens: float, shared: float = 0.0
 ) -> list[ExpectedCurve]:
     """Of the validation loss, if the ladder was scored on the way, and of the training loss.
 
     `margin` is half the 90% range of the law's log. Early in the run, the law is hardly extrapolated, so that is small.
+    Up to the fraction `shared`, a run's course does not depend on its length, as before a cooldown. There the ladder's
+    runs are read at the nearest number of tokens, and not at the same fraction, which may lie in their warmup.
     """
     if len(ladder) < LEAST_RUNS:
         return []
     sizes, lengths = np.array([run[:2] for run in ladder]).T
-    place, finals = np.log([sizes / params, lengths / tokens]).T, np.log([run.loss for run in ladder])
+    finals, fractions = np.log([run.loss for run in ladder]), FRACTIONS[:, None]
+    alike = fractions[fractions <= shared + 0.01].max(initial=0)
+    read_at = np.where(fractions <= alike, np.clip(fractions * tokens / lengths, FRACTIONS[0], alike), fractions)
+    places = np.log(np.stack(np.broadcast_arrays(sizes / params, read_at * lengths / (fractions * tokens)), axis=-1))
 
-    def fall(size: np.ndarray, length: np.ndarray) -> np.ndarray:
-        """By the law, from each fraction of a length to its end [fraction, run]."""
-        return np.log(law(size, FRACTIONS[:, None] * length) / law(size, length))
+    def fall(size: np.ndarray, length: np.ndarray, since: np.ndarray) -> np.ndarray:
+        """By the law, from a fraction of a length to its end [fraction, run]."""
+        return np.log(law(size, since * length) / law(size, length))
 
-    curves, own_fall = [], fall(np.array([params]), np.array([tokens]))[:, 0]
+    curves, own_fall = [], fall(np.array([params]), np.array([tokens]), fractions)[:, 0]
     of_law = margin(np.full(len(FRACTIONS), params), FRACTIONS * tokens)
-    drift = _DRIFT * max(-place.sum(axis=1).max(), 0)
+    drift = _DRIFT * max(np.log(params * tokens / (sizes * lengths).max()), 0)
     for column in get_args(Column):
-        levels = np.transpose([log_levels(run.curve, column, run.tokens * FRACTIONS) for run in ladder])
-        excess = levels - finals - fall(sizes, lengths)
+        levels = [log_levels(run.curve, column, run.tokens * at) for run, at in zip(ladder, read_at.T, strict=True)]
+        excess = np.transpose(levels) - finals - fall(sizes, lengths, read_at)
         if (known := np.isfinite(excess).sum(axis=1) >= LEAST_RUNS).any():
-            carried, noise = np.transpose([_extrapolated(place, each) for each in excess[known]])
+            carried, noise = np.transpose(list(map(_extrapolated, places[known], excess[known])))
             scatter = np.hypot(noise, _LEAST_SCATTER[column])
             found = {
                 "ratios": np.exp(own_fall[known] + carried),

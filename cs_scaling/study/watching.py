@@ -20,15 +20,17 @@ def curves_to_expect(
     from cs_scaling.laws.watching import LadderRun, expected_curves
 
     fitted = set(found.runs[experts_of(found.runs) == experts].get("run_id", ()))
+    runs = [run for run in plan.runs if run.info.run_id in fitted]
     ladder = [
         LadderRun(
             each.run.number("params"), each.run.number("tokens"), float(outcome.scores["loss"] or 0), outcome.curve
         )
-        for each in sweep_status([run for run in plan.runs if run.info.run_id in fitted], store).runs
+        for each in sweep_status(runs, store).runs
         if each.result and (outcome := each.result.outcome).curve
     ]
     law = found.ensemble.with_experts(experts)
-    return tuple(expected_curves(ladder, law.loss, law.margin, params, tokens))
+    shared = min((run.info.fork_step / run.info.steps for run in runs), default=0)
+    return tuple(expected_curves(ladder, law.loss, law.margin, params, tokens, shared))
 
 
 def tracks(plan: Plan, runs: Sequence[RunStatus], store: Store) -> dict[str, "Track"]:

@@ -60,6 +60,24 @@ def test_early_in_a_run_the_band_is_as_narrow_as_the_law_is_there():
     assert track(slow, BIG[1], recorded(margin=lambda params, tokens: 0.025 * (tokens / BIG[1]) ** 0.5)).since == 0.05
 
 
+def test_before_their_cooldown_the_ladder_s_runs_are_read_at_the_nearest_tokens_and_not_in_their_warmup():
+    def slow_start(params, tokens):
+        curve = curve_of(params, tokens)
+        return curve | {
+            "validation.loss": [*(curve["validation.loss"] * np.where(np.array(curve["tokens"]) < 5e8, 1.2, 1))]
+        }
+
+    runs = [
+        LadderRun(*run, slow_start(*run[:2])) for run in ladder(smallest=(2e7, 1e9), lengths=3).itertuples(index=False)
+    ]
+    true = np.array(slow_start(*BIG)["validation.loss"])[9:-1:10] / chinchilla(*BIG)
+    by_fraction, by_tokens = (
+        expected_curves(runs, chinchilla, lambda n, d: 0 * d, *BIG, shared)[0] for shared in (0, 0.8)
+    )
+    assert by_tokens.ratios == pytest.approx(true, rel=0.002)
+    assert by_fraction.ratios[0] > 1.05 * true[0]
+
+
 def test_one_odd_point_is_no_alarm_and_bad_data_shows_in_the_training_loss_alone():
     assert track(curve_of(*BIG, 0.35, 1.06, since=0.32), BIG[1], recorded()).since is None
     curve = curve_of(*BIG, 0.1)
