@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from cs_scaling.laws import Forecast, fit, load_runs
+from cs_scaling.laws import Forecast, fit, forecast, load_runs
 from cs_scaling.laws.allocation import CostModel, FlopCount
 from cs_scaling.laws.ensemble import EnsembleConfig, backtest_members, build_ensemble, log_errors
 from cs_scaling.laws.forecasting import default_config
@@ -190,6 +190,17 @@ def large_runs(folder):
             yield Case(f"overtraining_{group}", 0, runs[runs["params"] < below], runs[runs["params"] > 6e9])
 
 
+def repeated_data(folder):
+    """Muennighoff et al.'s runs of many epochs, from those of up to 1.5."""
+    runs = load_runs(folder / "data_constrained.csv")
+    epochs = runs["tokens"] / runs["unique_tokens"]
+    for least, most in ((4, 16), (16, 64)):
+        hidden = runs[epochs.between(least, most, inclusive="right")]
+        table, observed = forecast(runs[epochs <= 1.5], hidden).predictions, hidden["loss"].to_numpy()
+        inside = (table["low"] <= observed) & (observed <= table["high"])
+        yield {"epochs": most, "error": np.abs(table["loss"] / observed - 1).mean(), "inside": inside.mean()}
+
+
 def scores(cases, method, score=Case.score):
     """`method` gives a source's member and constants."""
     rows = []
@@ -238,6 +249,7 @@ def main():
         show(f"{title}: the best size", of_size, "{:.2f}")
         show("Overall", overall(of_size), "{:.2f}")
         show(f"{title}: large runs", pd.concat(one_by_one(large_runs(folder), method)), "{:.4g}")
+    show("As shipped: repeated data", pd.DataFrame(repeated_data(folder)))
 
 
 if __name__ == "__main__":

@@ -58,10 +58,11 @@ def choose_pace(
 
 def lateness(target: Target | None, hardware: Hardware, pace: Pace | None) -> Iterator[str]:
     if pace and target and target.days and pace.seconds > target.days * DAY:
-        limit = "it has no more" if 2 * pace.devices > hardware.count else "more would pass the critical batch"
+        is_short = 2 * pace.devices > hardware.count
+        limit = "twice as many are not there" if is_short else "more would pass the critical batch"
         yield (
             f"The big run takes about {format_duration(pace.seconds)} on {hardware.counted(pace.devices)}, and "
-            f"not the {target.days:g} days asked for: {limit}."
+            f"misses the deadline of {format_duration(target.days * DAY)}: {limit}."
         )
 
 

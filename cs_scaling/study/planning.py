@@ -116,15 +116,16 @@ def plan(
         aim = ladder.flops * allowed / cost.flops_shared / 1.01
     else:
         raise InputError(f"No ladder of this model was found within {format_flops(allowed)} FLOPs. Raise --spend.")
-    largest = max(run.info.flops for run in cost.plan.runs)
+    top = max(cost.plan.runs, key=lambda run: run.info.flops)
+    largest, held = top.info.flops, params * (top.number("params_total") or top.number("params")) / top.number("params")
     expected = expected_margins(flops / largest)
     hardware, tokens = cost.plan.hardware, flops / (6 * params)
-    pace = choose_pace(target, cost.plan.execution, hardware, params, tokens, best_batch(tokens), search.seq_len)
+    pace = choose_pace(target, cost.plan.execution, hardware, held, tokens, best_batch(tokens), search.seq_len)
     notes = tuple(_notes(target, ladder.design, cost, flops / largest, expected, params, pace))
     unique = facts.epoch_tokens or checks.text_bytes(data_config) / (1 if facts.vocab_size <= 257 else BYTES_PER_TOKEN)
     warnings = [*facts.warnings, *_warnings(search, ladder, tokens, unique, cost, target)]
     warnings += lateness(target, hardware, pace)
-    if hardware.platform != "cpu" and STATE_BYTES * params > HEADROOM * hardware.memory_bytes * pace.devices:
+    if hardware.platform != "cpu" and STATE_BYTES * held > HEADROOM * hardware.memory_bytes * pace.devices:
         warnings.append(
             f"The big run will not fit in the memory of {hardware.counted(pace.devices)}. Give more --devices."
         )
@@ -200,6 +201,7 @@ def _context_for(params: float) -> int:
 def _too_little(search: LadderSearch, flops: float, allowed: float, has_spend: bool) -> str:
     least = search.cheapest(THIN)
     cost = 1.1 * least.flops
+    has_spend = has_spend or cost > SMALL_STUDY_FLOPS  # by default, so much is spent only on a far larger budget
     budget = max(1.1 * LEAST_REACH * least.most_flops, 0 if has_spend else cost / LARGEST_SHARE)
     cures = [f"--budget {format_flops(budget, 2)} or more"] if flops < budget else []
     cures += [f"--spend {format_flops(cost, 2)} or more"] if has_spend and allowed < cost else []

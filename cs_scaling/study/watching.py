@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cs_scaling.config.design import ExpectedCurve
-from cs_scaling.store import Plan, RunStatus, Store, sweep_status
+from cs_scaling.config.training import TrainingConfig
+from cs_scaling.store import Plan, PlannedRun, RunStatus, Store, sweep_status
 from cs_scaling.store.status import history_of
 
 if TYPE_CHECKING:
@@ -29,8 +30,15 @@ def curves_to_expect(
         if each.result and (outcome := each.result.outcome).curve
     ]
     law = found.ensemble.with_experts(experts)
-    shared = min((run.info.fork_step / run.info.steps for run in runs), default=0)
+    shared = min(map(shared_fraction, runs), default=0)
     return tuple(expected_curves(ladder, law.loss, law.margin, params, tokens, shared))
+
+
+def shared_fraction(run: PlannedRun) -> float:
+    """Of the run, in which its course is that of any longer one, whether or not the sweep shares those steps."""
+    config = TrainingConfig.model_validate(run.config)
+    trunk = None if config.stages or config.optimizer.sharing_obstacle() else config.optimizer.trunk(run.info.steps)
+    return trunk[1] / run.info.steps if trunk else 0.0
 
 
 def tracks(plan: Plan, runs: Sequence[RunStatus], store: Store) -> dict[str, "Track"]:

@@ -4,6 +4,7 @@ Its folder is given as /tmp/frozen, its caches and HTML pages are left out, and 
 The benchmark's items are made up, and the laws are fitted to synthetic runs.
 """
 
+import math
 import shutil
 import sys
 import warnings
@@ -13,6 +14,7 @@ import pandas as pd
 import pytest
 
 from cs_scaling import evaluate, fit, list_runs, load_curves, load_law, run_sweep, show_run
+from cs_scaling.laws.watching import band
 from cs_scaling.store import Store
 from cs_scaling.study.grid_writing import save_grid
 from cs_scaling.study.study import Study
@@ -124,6 +126,12 @@ def test_the_big_run_s_file_keeps_its_id_and_its_expected_curves(folder):
     plan = Study(load_grid("runs/ladder/big.yaml", {"execution.stop_off_track": True}), Store("runs")).plan
     found = {"run_id": plan.runs[0].info.run_id, **plan.forecast.model_dump(mode="json", exclude_unset=True)}
     assert found == pinned("store_2", "big.yaml", found)
+
+
+def test_a_written_forecast_keeps_its_band():
+    forecast = load_grid(STORED / "forecast.yaml").file.forecast
+    centre, half = band(forecast, forecast.curves[0])
+    assert (math.exp(centre[0]), half[0], half[-1]) == pytest.approx((1.28337 * 1.4571, 0.018, 0.0538), rel=1e-4)
 
 
 def test_a_big_run_s_file_that_nobody_edited_may_be_written_again(tmp_path):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 
 import pytest
@@ -137,10 +138,30 @@ def test_it_knows_how_much_data_there_is(ask, tmp_path):
 @pytest.mark.parametrize(
     ("warning", "too_few", "enough"),
     [
-        ("not the 2 days asked for: it has no more", {"budget": 1e21, "devices": 8, "days": 2}, 32),  # 800 hours
+        (
+            "misses the deadline of 2.0 days: twice as many are not there",
+            {"budget": 1e21, "devices": 8, "days": 2},
+            32,
+        ),  # 800 hours
         ("will not fit in the memory of", {"budget": 1e23, "devices": 2}, 64),  # some 30B parameters
     ],
 )
 def test_too_few_devices_for_the_big_run_are_a_warning(warning, too_few, enough):
     assert warning in " ".join(plan(path="study.yaml", device="H100", **too_few).warnings)
     assert warning not in " ".join(plan(path="study.yaml", device="H100", **too_few | {"devices": enough}).warnings)
+
+
+@pytest.mark.parametrize(("budget", "vocab_size"), [(1e12, 50257), (2.8e14, 250000)])
+def test_with_a_large_vocabulary_too_the_amounts_that_a_refusal_names_are_enough(cli, budget, vocab_size):
+    flags = ["--budget", budget, "--vocab-size", vocab_size]
+    status, _, error = cli("plan", *flags)
+    cures = [word for pair in re.findall(r"(--\w+) (\S+) or more", error) for word in pair]
+    assert (status, cli("plan", *flags, *cures)[0]) == (2, 0)
+
+
+def test_all_of_the_big_run_s_experts_must_fit():
+    def warns(model):
+        warnings = plan(1e22, "study.yaml", device="H100", devices=8, model=model).warnings
+        return any("The big run will not fit" in warning for warning in warnings)
+
+    assert (warns(None), warns({"num_experts": 64})) == (False, True)

@@ -9,6 +9,7 @@ import pytest
 from cs_scaling import InputError, RecordedForecast, load_curves, run_sweep, show_run
 from cs_scaling.laws.watching import FRACTIONS, LadderRun, expected_curves, track
 from cs_scaling.store import Store
+from cs_scaling.study.watching import shared_fraction
 from cs_scaling.sweep.grid import load_grid
 from tests import tiny
 from tests.laws.ladders import chinchilla, ladder
@@ -76,6 +77,20 @@ def test_before_their_cooldown_the_ladder_s_runs_are_read_at_the_nearest_tokens_
     )
     assert by_tokens.ratios == pytest.approx(true, rel=0.002)
     assert by_fraction.ratios[0] > 1.05 * true[0]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "share", "fraction"),
+    [
+        ({"kind": "warmup_stable_decay", "warmup_steps": 5}, True, 0.8),
+        ({"kind": "warmup_stable_decay", "warmup_steps": 5}, False, 0.8),
+        ({"kind": "warmup_stable_decay", "warmup_frac": 0.2}, True, 0),
+        ({"kind": "warmup_cosine_decay", "warmup_steps": 5}, True, 0),
+    ],
+)
+def test_only_a_schedule_that_ignores_the_length_lets_runs_be_read_by_tokens(schedule, share, fraction):
+    settings = {"optimizer.lr_scheduler": schedule, "execution.share": share}
+    assert shared_fraction(lawful.plan(settings=settings).runs[-1]) == pytest.approx(fraction, abs=0.001)
 
 
 def test_one_odd_point_is_no_alarm_and_bad_data_shows_in_the_training_loss_alone():
