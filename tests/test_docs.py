@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -46,8 +47,11 @@ def test_a_page_s_python_runs(page, tmp_path):
         if re.search(r"(?m)^base:", block)
     ],
 )
-def test_a_page_s_grid_file_can_be_planned(cli, page, grid, tmp_path):
+def test_a_page_s_grid_file_can_be_planned(cli, page, grid, tmp_path, own_models, monkeypatch, request):
     write_named_files(page, tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    for plugin in tmp_path.glob("*.py"):  # another test may have a plug-in of that name
+        request.addfinalizer(partial(sys.modules.pop, plugin.stem, None))
     (tmp_path / "grid.yaml").write_text(grid, encoding="utf-8")
     status, _, error = cli("sweep", tmp_path / "grid.yaml", "--dry-run", "--out", tmp_path / "runs")
     assert status == 0, error
