@@ -94,8 +94,10 @@ class Ensemble:
 
     def doubting(self, runs: pd.Index) -> "Ensemble":
         """With a range that reaches what the other runs say. These may be undertuned, or the start of a bend."""
+        if runs.empty:
+            return self
         member, others = self.fits[self.weights.argmax()].member, self.runs.drop(runs)
-        return replace(self, dissent=(member.fit(others),)) if len(runs) and member.form.can_fit(others) else self
+        return replace(self, dissent=(member.fit(others),)) if member.form.can_fit(others) else self
 
     def given(self, unique_tokens: np.ndarray | float, experts: np.ndarray | float) -> "Ensemble":
         """For runs to predict that also have this much data."""

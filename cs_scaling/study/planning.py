@@ -117,7 +117,7 @@ def plan(
     else:
         raise InputError(f"No ladder of this model was found within {format_flops(allowed)} FLOPs. Raise --spend.")
     top = max(cost.plan.runs, key=lambda run: run.info.flops)
-    largest, held = top.info.flops, params * (top.number("params_total") or top.number("params")) / top.number("params")
+    largest, held = top.info.flops, params * top.number("params_total") / top.number("params")
     expected = expected_margins(flops / largest)
     hardware, tokens = cost.plan.hardware, flops / (6 * params)
     pace = choose_pace(target, cost.plan.execution, hardware, held, tokens, best_batch(tokens), search.seq_len)
