@@ -3,11 +3,12 @@
 Their ids do not see that Adam's `numerics`, so whoever raises `AdamWConfig`'s must raise theirs too.
 """
 
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, TypeAdapter, model_validator
 
-from cs_scaling.config.base import BelowOne, Count, Fraction, NonNegative, Positive, Whole, omit
+from cs_scaling.config.base import BelowOne, Count, Fraction, NonNegative, Positive, Whole, later, omit
 from cs_scaling.config.elementwise import AdamWConfig
 from cs_scaling.config.optimizer_base import Clock, Infos, Optimizer, Values, register_optimizer
 from cs_scaling.config.partitioned import Part, Partitioned, at_peak
@@ -41,19 +42,30 @@ class _MuonRule(Optimizer):
     """How many Newton-Schulz iterations orthogonalise an update."""
     weight_decay: NonNegative = 0.0
     """A step takes this times the rate off the hidden matrices."""
+    orthogonalization: Literal["newton_schulz", "zolotarev"] = later("newton_schulz")
+    """`zolotarev` replaces the iterations by one rational step, which is faster on a CPU."""
 
     momentum_field: ClassVar[str] = "momentum"
     follows_scaling: ClassVar[bool] = True  # an orthogonal update's size does not depend on the width
+
+    @model_validator(mode="after")
+    def _has_iterations(self) -> Self:
+        if self.orthogonalization == "zolotarev" and self.ns_steps != _MuonRule.model_fields["ns_steps"].default:
+            raise ValueError("zolotarev does not iterate; remove ns_steps, or orthogonalization")
+        return self
 
     def state_arrays(self, infos: Infos) -> dict[str, int]:
         return dict.fromkeys(infos, 1)
 
     def transform(self, values: Values, infos: Infos) -> "optax.GradientTransformation":
         from cs_scaling.optim.muon import muon
+        from cs_scaling.optim.newton_schulz import newton_schulz
         from cs_scaling.optim.wrappers import on_matrices
+        from cs_scaling.optim.zolotarev import zolotarev
 
         lr, momentum, weight_decay = values["lr"], values["momentum"], values["weight_decay"]
-        return on_matrices(muon(lr, momentum, weight_decay, self.ns_steps, infos, nesterov=self.nesterov), infos)
+        of_wide = zolotarev if self.orthogonalization == "zolotarev" else partial(newton_schulz, steps=self.ns_steps)
+        return on_matrices(muon(lr, momentum, weight_decay, of_wide, infos, nesterov=self.nesterov), infos)
 
 
 class _AnvilRule(Optimizer):

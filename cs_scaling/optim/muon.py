@@ -1,15 +1,14 @@
 """Muon for matrices stored as (..., inputs, outputs)."""
 
 import math
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 
 import jax
 import optax
 from jax.typing import ArrayLike
 from optax.contrib import MuonDimensionNumbers, scale_by_muon
 
-from cs_scaling.optim.newton_schulz import NEWTON_SCHULZ, newton_schulz
+from cs_scaling.optim.newton_schulz import NEWTON_SCHULZ
 from cs_scaling.optim.param_info import ParamInfo
 from cs_scaling.optim.whole_matrices import on_each_matrix
 from cs_scaling.optim.wrappers import Arrays
@@ -25,18 +24,21 @@ def muon(
     lr: ArrayLike,
     momentum: ArrayLike,
     weight_decay: ArrayLike,
-    ns_steps: int,
+    of_wide: Callable[[jax.Array], jax.Array],
     infos: Mapping[str, ParamInfo],
     *,
     nesterov: bool,
 ) -> optax.GradientTransformation:
-    """The Muon half of `optax.contrib.muon`, with each matrix of a stack orthogonalised alone."""
+    """The Muon half of `optax.contrib.muon`, with each matrix of a stack orthogonalised alone, by `of_wide`."""
+
+    def on_smaller_side(x: jax.Array) -> jax.Array:
+        return of_wide(x.mT).mT if x.shape[-2] > x.shape[-1] else of_wide(x)
 
     def last_two_axes(params: Arrays) -> dict[str, MuonDimensionNumbers]:
         return {path: MuonDimensionNumbers(x.ndim - 2, x.ndim - 1) for path, x in params.items()}
 
     def orthogonalize(updates: Arrays, _: Arrays | None) -> Arrays:
-        found = on_each_matrix(partial(newton_schulz, steps=ns_steps), updates, infos)
+        found = on_each_matrix(on_smaller_side, updates, infos)
         return {path: found[path] * aspect_factor(x) for path, x in updates.items()}
 
     return optax.chain(

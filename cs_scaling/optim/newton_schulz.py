@@ -12,15 +12,11 @@ _STEPS_ON_A_GRAM_MATRIX = 3
 _HALVED_FROM = 256
 
 
-def newton_schulz(matrices: Array, steps: int) -> Array:
-    """Matrices of unit norm, with their singular values moved near 1. G is taken on the smaller side."""
-    tall = matrices.shape[-2] > matrices.shape[-1]
-    x = jax.lax.platform_dependent(
-        matrices.mT if tall else matrices,
-        cpu=partial(_in_fewest_flops, steps),
-        default=partial(_on_matrix_units, steps),
+def newton_schulz(wide: Array, steps: int) -> Array:
+    """Matrices of unit norm, with their singular values moved near 1."""
+    return jax.lax.platform_dependent(
+        wide, cpu=partial(_in_fewest_flops, steps), default=partial(_on_matrix_units, steps)
     )
-    return x.mT if tall else x
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -45,26 +41,26 @@ def _on_matrix_units(steps: int, x: Array) -> Array:
 def _in_fewest_flops(steps: int, x: Array) -> Array:
     """For a wide X, several steps are taken on the small G ← P(G)·G·P(G), and their product is applied to X at once."""
     if x.shape[-1] < 2 * x.shape[-2]:
-        return jax.lax.fori_loop(0, steps, lambda _, x: _polynomial(_symmetric(x, x)) @ x, x)
+        return jax.lax.fori_loop(0, steps, lambda _, x: _polynomial(symmetric_product(x, x)) @ x, x)
     while steps:
         taken = steps % _STEPS_ON_A_GRAM_MATRIX or _STEPS_ON_A_GRAM_MATRIX
-        gram = _symmetric(x, x)
+        gram = symmetric_product(x, x)
         total = last = _polynomial(gram)
         for _ in range(taken - 1):
-            last = _polynomial(gram := _symmetric(_symmetric(last, gram), last))
-            total = _symmetric(total, last)
+            last = _polynomial(gram := symmetric_product(symmetric_product(last, gram), last))
+            total = symmetric_product(total, last)
         x, steps = total @ x, steps - taken
     return x
 
 
 def _polynomial(gram: Array) -> Array:
     a, b, c = NEWTON_SCHULZ
-    return a * jnp.eye(gram.shape[-1], dtype=gram.dtype) + b * gram + c * _symmetric(gram, gram)
+    return a * jnp.eye(gram.shape[-1], dtype=gram.dtype) + b * gram + c * symmetric_product(gram, gram)
 
 
-def _symmetric(left: Array, right: Array) -> Array:
+def symmetric_product(left: Array, right: Array) -> Array:
     """left·rightᵀ, where that is symmetric. In a large one, a quarter is copied and not computed."""
     if (size := left.shape[-2]) < _HALVED_FROM:
         return left @ right.mT
-    upper, corner = left[..., : size // 2, :] @ right.mT, left[..., size // 2 :, :] @ right[..., size // 2 :, :].mT
-    return jnp.concatenate([upper, jnp.concatenate([upper[..., size // 2 :].mT, corner], axis=-1)], axis=-2)
+    corner, lower = left[..., : size // 2, :] @ right[..., : size // 2, :].mT, left[..., size // 2 :, :] @ right.mT
+    return jnp.block([[corner, lower[..., : size // 2].mT], [lower]])

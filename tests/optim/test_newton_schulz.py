@@ -13,7 +13,7 @@ def in_float64(x, steps):
     return left * values[..., None, :] @ right
 
 
-@pytest.mark.parametrize(("shape", "steps"), [((9, 9), 5), ((9, 30), 5), ((30, 9), 3), ((4, 20), 7)])
+@pytest.mark.parametrize(("shape", "steps"), [((9, 9), 5), ((9, 30), 5), ((9, 30), 3), ((4, 20), 7)])
 def test_every_shortcut_gives_the_plain_iteration_s_result(monkeypatch, shape, steps):
     monkeypatch.setattr(newton_schulz, "_HALVED_FROM", 5)
     x = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)

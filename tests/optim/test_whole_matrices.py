@@ -28,6 +28,7 @@ def first_update(config):
         (MuonConfig(), {"fsdp": 8}, True, {"all-to-all"}),
         (AnvilConfig(), {"fsdp": 4, "tensor": 2}, True, {"all-to-all"}),
         (MuonConfig(), {"data": 2}, True, set()),
+        (MuonConfig(orthogonalization="zolotarev"), {"fsdp": 2, "tensor": 2}, True, {"all-to-all"}),
         (MuonConfig(), {"data": 2, "fsdp": 2, "tensor": 2}, False, {"all-to-all", "all-gather"}),
     ],
 )
