@@ -21,7 +21,7 @@ from cs_scaling.runner import WEIGHTS, Job, Monitor, RunContext
 from cs_scaling.store import Store
 from cs_scaling.sweep.hardware import find_hardware
 from cs_scaling.tasks.language.benchmark_plan import prompts_for
-from cs_scaling.tasks.language.benchmark_scores import log_likelihoods
+from cs_scaling.tasks.language.benchmark_scores import log_likelihoods, padded_lengths
 from cs_scaling.tasks.language.runner import LanguageRunner
 from cs_scaling.train.checkpoints import load_weights
 
@@ -66,7 +66,7 @@ def ours(store, run_id, files, micro_batch_size):
     compiled, (run,) = runner.prepare([job], Monitor())
     predict = partial(compiled.predict, jax.device_put(load_weights(stored.outputs_with_weights() / WEIGHTS)))
     prompts = [prompts_for(each, run.config, run.task.corpus) for each in run.config.benchmarks]
-    return [log_likelihoods(each, SEQ_LEN, False, predict)[0] for each in prompts]
+    return [log_likelihoods(each, padded_lengths(SEQ_LEN, "plain"), False, predict)[0] for each in prompts]
 
 
 def main(root, python, *given):

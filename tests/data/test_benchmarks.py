@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models
 from cs_scaling import InputError
 from cs_scaling.data.benchmarks import read_benchmark
 from cs_scaling.data.vocabulary import BYTE_VOCABULARY, Vocabulary
-from cs_scaling.tasks.language.benchmark_scores import padded_length, score_benchmark
+from cs_scaling.tasks.language.benchmark_scores import padded_lengths, score_benchmark
 from cs_scaling.tasks.language.prompts import make_prompts
 
 GOOD = {"query": "Größe?", "choices": ["ja", "nein"], "gold": 1}
@@ -90,10 +90,11 @@ def test_accuracy_is_normalised_by_characters_and_bits_by_bytes(tmp_path):
 
     # With the space, the first has 7 tokens for 2 characters, and the second 8 for 7.
     file = write(tmp_path, {"query": "q", "choices": ["七七", "abcdefg"], "gold": 0}, GOOD | {"choices": ["ab", "ab"]})
-    scores = score_benchmark("x", make_prompts(file, 0, BYTE_VOCABULARY, 32, False), 32, False, a_bit_a_token, None)
+    scores = score_benchmark("x", make_prompts(file, 0, BYTE_VOCABULARY, 32, False), [32], False, a_bit_a_token, None)
     assert scores == pytest.approx({"x.acc": (1 + 0.5) / 2, "x.acc_norm": (0 + 0.5) / 2, "x.bpb": 1})
 
 
 def test_rows_are_padded_to_few_lengths():
-    assert {padded_length(length, 2048) for length in range(1, 2049)} == {128, 512, 2048}
-    assert {padded_length(length, 300) for length in range(1, 301)} == {300}
+    assert padded_lengths(2048, "splash") == [128, 512, 2048]
+    assert padded_lengths(2048, "plain") == [32, 128, 512, 2048]
+    assert padded_lengths(300, "plain") == [300]

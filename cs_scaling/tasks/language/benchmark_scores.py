@@ -1,7 +1,9 @@
 """The evaluator of a benchmark: each answer's log-likelihood, and from those the accuracies and bits per byte."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,24 +12,24 @@ from cs_scaling.runner import Columns
 from cs_scaling.tasks.language.prompts import Prompts, Row
 from cs_scaling.train.task import HostArrays, Predict
 
-_SHORTEST = 128
-"""Fused attention takes multiples of this."""
+
+def padded_lengths(seq_len: int, attention: str) -> list[int]:
+    """`seq_len`, a quarter of it, a sixteenth and so on, shortest first. Each is a compilation."""
+    multiple, lengths = 32 if attention == "plain" else 128, [seq_len]  # fused attention takes no others
+    while lengths[0] % (4 * multiple) == 0:
+        lengths.insert(0, lengths[0] // 4)
+    return lengths
 
 
-def padded_length(length: int, seq_len: int) -> int:
-    """`seq_len`, a quarter of it, or a sixteenth and so on. Each is a compilation."""
-    while seq_len % (4 * _SHORTEST) == 0 and seq_len // 4 >= length:
-        seq_len //= 4
-    return seq_len
-
-
-def log_likelihoods(prompts: Prompts, seq_len: int, masked: bool, predict: Predict) -> tuple[np.ndarray, np.ndarray]:
+def log_likelihoods(
+    prompts: Prompts, lengths: Sequence[int], masked: bool, predict: Predict
+) -> tuple[np.ndarray, np.ndarray]:
     """For each pair of each item: that of its answer, and for a greedy benchmark whether decoding gives it."""
     pairs = prompts.rows[-1].pair + 1
     totals, decoded = np.zeros(pairs), np.ones(pairs, bool)
     by_length: dict[int, list[Row]] = defaultdict(list)
     for row in prompts.rows:
-        by_length[padded_length(len(row.tokens) - 1, seq_len)].append(row)
+        by_length[lengths[bisect_left(lengths, len(row.tokens) - 1)]].append(row)
     for length, rows in by_length.items():
         tokens = np.zeros((len(rows), length + 1), np.int32)
         for padded, row in zip(tokens, rows, strict=True):
@@ -43,10 +45,10 @@ def log_likelihoods(prompts: Prompts, seq_len: int, masked: bool, predict: Predi
 
 
 def score_benchmark(
-    name: str, prompts: Prompts, seq_len: int, masked: bool, predict: Predict, outputs: Path | None
+    name: str, prompts: Prompts, lengths: Sequence[int], masked: bool, predict: Predict, outputs: Path | None
 ) -> Columns:
     """Means over the items. A tie for first place shares the credit, so that the order of choices never counts."""
-    totals, decoded = log_likelihoods(prompts, seq_len, masked, predict)
+    totals, decoded = log_likelihoods(prompts, lengths, masked, predict)
     scores, start = [], 0
     for item in prompts.file.items:
         own, answers = totals[start : start + len(item.pairs)], [answer for _, answer in item.pairs]

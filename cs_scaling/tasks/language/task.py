@@ -20,7 +20,7 @@ from cs_scaling.models.kernels import Kernels
 from cs_scaling.models.options import ForwardOptions
 from cs_scaling.runner import Columns
 from cs_scaling.tasks.language.benchmark_plan import prompts_for
-from cs_scaling.tasks.language.benchmark_scores import score_benchmark
+from cs_scaling.tasks.language.benchmark_scores import padded_lengths, score_benchmark
 from cs_scaling.tasks.language.expert_loads import load_columns
 from cs_scaling.tasks.language.losses import Logits, future_targets, likeliest, prefix_table, weighted_cross_entropy
 from cs_scaling.tasks.language.phases import Shape, loss_pieces, validation_shape, windows_read
@@ -123,9 +123,9 @@ class LanguageTask(Task):
         return partial(model.logits, self.vocab_size), loss_pieces(next_BT.shape[1], model.table_rows(self.vocab_size))
 
     def evaluators(self) -> Sequence[Evaluator]:
-        config, seq_len = self.config, self.validation_shape.seq_len
+        config, lengths = self.config, padded_lengths(self.validation_shape.seq_len, self.kernels.attention)
         each = ((benchmark.name, prompts_for(benchmark, config, self.corpus)) for benchmark in config.benchmarks)
-        return [self.score, *(partial(score_benchmark, *one, seq_len, config.mask_documents) for one in each)]
+        return [self.score, *(partial(score_benchmark, *one, lengths, config.mask_documents) for one in each)]
 
     def score(self, predict: Predict, outputs: Path | None) -> Columns:
         """The cross-entropy and bits per byte on the first `eval_tokens` of each validation set."""
