@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from cs_scaling.config.base import UNLESS_SET, Config, Count, Number, Positive, Text
+from cs_scaling.config.base import UNLESS_SET, Config, Count, Number, Positive, Text, later
 from cs_scaling.config.devices import parse_budget
 from cs_scaling.config.kinds import Kinds
 from cs_scaling.io.units import parse_number
@@ -215,11 +215,14 @@ class ExpectedCurve(Config):
     """Half the 90% range of the log of each ratio."""
     band: tuple[Positive, ...] | None = None
     """Half the 90% range of the log of each loss. By default the forecast's range and the ratio's add in squares."""
+    lasting: tuple[Annotated[float, Field(ge=0, le=1)], ...] | None = later(None)
+    """The share of a gap from the expected loss that lasts to the run's end. By default, all of it."""
 
     @model_validator(mode="after")
     def _has_whole_points(self) -> Self:
-        if not 0 < len(self.fractions) == len(self.ratios) == len(self.margins) == len(self.band or self.ratios):
-            raise ValueError("fractions, ratios, margins and band must be equally long, and not empty")
+        given = (each for each in (self.ratios, self.margins, self.band, self.lasting) if each is not None)
+        if not self.fractions or any(len(each) != len(self.fractions) for each in given):
+            raise ValueError("fractions, ratios, margins, band and lasting must be equally long, and not empty")
         if list(self.fractions) != sorted(set(self.fractions)):
             raise ValueError("fractions must rise")
         return self

@@ -84,10 +84,12 @@ def expected_curves(
         if (known := np.isfinite(excess).sum(axis=1) >= LEAST_RUNS).any():
             carried, noise = np.transpose(list(map(_extrapolated, places[known], excess[known])))
             scatter = np.hypot(noise, _LEAST_SCATTER[column])
+            half = np.hypot(of_law[known], Z_90 * np.hypot(scatter, drift * carried))
             found = {
                 "ratios": np.exp(own_fall[known] + carried),
                 "margins": Z_90 * np.hypot(scatter, drift * (own_fall[known] + np.abs(carried))),
-                "band": np.hypot(of_law[known], Z_90 * np.hypot(scatter, drift * carried)),
+                "band": half,
+                "lasting": (of_law[known] / half) ** 2,  # the law's error and the seed's luck last; the excess's do not
             }
             points = {name: values.round(4).tolist() for name, values in found.items()}
             curves.append(ExpectedCurve(of=column, fractions=FRACTIONS[known].tolist(), **points))
@@ -158,11 +160,11 @@ def _track(curve: Curve, tokens: float, forecast: RecordedForecast, expected: Ex
     last, distances = reached[-1], gaps[reached] / half[reached]
     off_for = int(np.cumprod(np.abs(distances[::-1]) > OFF).sum())
     off_for *= off_for > 1 or bool(abs(distances[-1]) > 2 * OFF)
-    # The forecast and the run's own loss so far each tell the final loss, and count by their precision. A run that is
-    # off track has shown that the forecast is not about it.
-    before, own = np.log(forecast.high / forecast.low) / 2, expected.margins[last]
-    share = 1.0 if off_for else before**2 / (before**2 + own**2)
-    loss, low, high = forecast.loss * np.exp(share * gaps[last] + np.sqrt(share) * own * np.array([0, -1, 1]))
+    share, margin = 1.0, expected.margins[last]
+    if not off_for:  # or else the run has shown that the forecast is not about it
+        before = np.log(forecast.high / forecast.low) / 2
+        share, margin = expected.lasting[last] if expected.lasting else 1.0, margin * before / np.hypot(margin, before)
+    loss, low, high = forecast.loss * np.exp(share * gaps[last] + margin * np.array([0, -1, 1]))
     return Track(
         of=expected.of,
         fraction=expected.fractions[last],

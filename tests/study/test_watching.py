@@ -47,6 +47,14 @@ def test_a_healthy_run_is_on_track_and_soon_corrects_the_forecast():
     assert str(third).startswith("on track: at 30% its validation loss is 2.0% below")
 
 
+def test_a_gap_counts_towards_the_final_loss_as_far_as_the_law_may_be_wrong_there():
+    def correction(doubt):
+        forecast = recorded(margin=lambda params, tokens: np.full(len(tokens), doubt))
+        return track(curve_of(*BIG, 0.3, factor=1.005), BIG[1], forecast).loss / forecast.loss - 1
+
+    assert correction(0.001) < 0.0005 and correction(0.05) == pytest.approx(0.005, rel=0.05)
+
+
 @pytest.mark.parametrize(("factor", "clearly_worse"), [(1.05, False), (1.1, True), (0.9, False)])
 def test_a_run_that_leaves_the_band_is_off_track_from_there_on(factor, clearly_worse):
     found = track(curve_of(*BIG, 0.5, factor, since=0.32), BIG[1], recorded())
