@@ -15,7 +15,7 @@ import pandas as pd
 
 from cs_scaling.laws import Forecast, fit, forecast, load_runs
 from cs_scaling.laws.allocation import CostModel, FlopCount
-from cs_scaling.laws.ensemble import EnsembleConfig, backtest_members, build_ensemble, log_errors
+from cs_scaling.laws.ensemble import EnsembleConfig, Fold, backtest_members, build_ensemble, log_errors
 from cs_scaling.laws.forecasting import default_config
 from cs_scaling.laws.forms.surfaces import Coupled
 from cs_scaling.laws.members import Member
@@ -62,18 +62,16 @@ class Case:
         free = usual.members[:-1]
         return usual, [member.fit(self.rows) for member in free], backtest_members(self.rows, free)
 
+    def with_member(self, fold, member):
+        known = self.rows.drop(fold.hidden.index)
+        own = Fold.of([member.fit(known)], known, fold.hidden)
+        return replace(fold, errors=np.vstack([fold.errors, own.errors]), variances=[*fold.variances, *own.variances])
+
     def ensemble(self, member, **constants):
         """The forecaster's ensemble with this member for its last one."""
         usual, fits, folds = self.without_prior
         if (key := (member.emphasis, member.prior)) not in self.tested:
-            refits = [member.fit(self.rows.drop(fold.hidden.index)) for fold in folds]
-            self.tested[key] = (
-                member.fit(self.rows),
-                [
-                    replace(fold, errors=np.vstack([fold.errors, log_errors([refit], fold.hidden)]))
-                    for fold, refit in zip(folds, refits, strict=True)
-                ],
-            )
+            self.tested[key] = member.fit(self.rows), [self.with_member(fold, member) for fold in folds]
         last, folds = self.tested[key]
         return build_ensemble(self.rows, replace(usual, **constants), [*fits, last], folds).doubting(self.off_trend)
 
@@ -171,7 +169,9 @@ def choose_constants(traits, losses, sizes):
 
     def losses_inside(drift):
         """With this drift for every study, as if each had a flawless backtest."""
-        return np.mean([case.score(replace(case.ensemble(member), drift=drift))["inside"] for case in losses])
+        return np.mean(
+            [case.score(replace(case.ensemble(member, least_drift=drift), seen_drift=0))["inside"] for case in losses]
+        )
 
     def sizes_inside(drift):
         return np.mean([case.score_size(case.ensemble(member, size_drift=drift))["inside"] for case in sizes])

@@ -32,15 +32,21 @@ def study(name, data, budget, out):
     }
 
 
+def at_budget(base, params, flops):
+    """The recipe's run of about this size and compute, with the settings that `plan` gave a ladder or a big run."""
+    kept = {name: base[name] for name in ("data", "seq_len", "eval_tokens") if name in base}
+    kept["optimizer"] = {"orthogonalization": base["optimizer"]["orthogonalization"]}
+    model = MUON_WSD.config(params, 1e6, **kept).model
+    run = MUON_WSD.config(params, flops / model.flops_per_token(256, kept["seq_len"]), **kept)
+    return run.model_dump(mode="json", exclude_none=True)
+
+
 def with_neighbours(big, flops):
     """The written run with two seeds, and the recipe's runs of half and twice its size at the same compute."""
     grid = load_grid(big).file
-    kept = {name: grid.base[name] for name in ("data", "seq_len", "eval_tokens") if name in grid.base}
     variants = [{"name": "written", **grid.base, "grid": {"seed": [0, 1]}}]
     for name, factor in (("half", 0.5), ("twice", 2)):
-        model = MUON_WSD.config(factor * grid.forecast.params, 1e6, **kept).model
-        run = MUON_WSD.config(model.params(256), flops / model.flops_per_token(256, kept["seq_len"]), **kept)
-        variants.append({"name": name, **run.model_dump(mode="json", exclude_none=True)})
+        variants.append({"name": name, **at_budget(grid.base, factor * grid.forecast.params, flops)})
     del variants[0]["seed"]
     return {"name": f"{grid.name}-sizes", "variants": variants}
 

@@ -75,8 +75,9 @@ def batch_size(finished: pd.DataFrame, best: pd.DataFrame) -> Iterator[Finding]:
 
 def is_from_recipe(rows: pd.DataFrame, setting: str) -> pd.Series:
     """Which runs have our recipe's value of a setting. It was tuned elsewhere, so one value of it is enough."""
-    named = rows["from_recipe"] if "from_recipe" in rows and is_sweep(rows) else pd.Series("", rows.index)
-    return named.map(lambda names: setting in str(names).split()).astype(bool)
+    if not ("from_recipe" in rows and is_sweep(rows)):
+        return pd.Series(False, rows.index)
+    return rows["from_recipe"].map(lambda names: setting in str(names).split()).astype(bool)
 
 
 def _tuning(rows: pd.DataFrame, check: str, column: str, word: str, from_recipe: pd.Series) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from cs_scaling.laws.forms.surfaces import Chinchilla, Coupled, Kaplan
 from cs_scaling.laws.grouping import collinear, experts_of
 from cs_scaling.laws.long_tables import sample_of
 from cs_scaling.laws.members import Z_90, Member, MemberFit, run_weights, scatter_of, variance
-from cs_scaling.laws.prior import Prior
+from cs_scaling.laws.prior import TINY_PRIOR, Prior
 from cs_scaling.laws.repeats import as_fresh, available_tokens, effective_tokens
 from cs_scaling.laws.seeds import seed_luck
 from cs_scaling.laws.solver import MEAN_TO_DEVIATION
@@ -23,6 +23,10 @@ OFF_LINE_DRIFT = 0.03
 """The drift away from runs that all lie on one line in (ln N, ln D), which no backtest along that line can measure."""
 REPEAT_DOUBT = 0.5
 """The deviation of the correction for repeated data, as a share of that correction."""
+UNLUCKY = 1.75
+"""A fold may miss by so many times what noise leads one to expect, before that counts as drift."""
+TINY_DRIFT = 0.008
+"""The least drift beyond a tiny ladder, whose runs are short, and differ more from one corpus to the next."""
 FREE_FORMS = (Chinchilla(), Coupled(), Kaplan())
 
 _LONG_ODDS, _SLIGHT = 1e-3, 1e-4
@@ -53,15 +57,43 @@ class EnsembleConfig:
     untested: float = 2.0
     size_drift: float = 0.125
 
+    def for_tiny(self, share: float) -> "EnsembleConfig":
+        """With its prior and its least drift moved by this share of the way to those of the recipe's tiny ladders."""
+        members = (replace(each, prior=each.prior and each.prior.towards(TINY_PRIOR, share)) for each in self.members)
+        return replace(self, members=tuple(members), least_drift=(1 - share) * self.least_drift + share * TINY_DRIFT)
+
 
 @dataclass(frozen=True)
 class Fold:
-    """One fold: the hidden runs, each member's error in ln(loss) [member, run], and how far each run lay."""
+    """One fold: the hidden runs, each member's error in ln(loss) [member, run], and how far each run lay.
+
+    `variances` [member] are the part of the squared errors that noise in the fitted runs would explain.
+    """
 
     hidden: pd.DataFrame
     errors: np.ndarray
+    variances: np.ndarray
     distance: np.ndarray
     reach: np.ndarray
+
+    @classmethod
+    def of(cls, fits: Sequence[MemberFit], known: pd.DataFrame, hidden: pd.DataFrame) -> "Fold":
+        some = as_fresh(hidden.iloc[sample_of(len(hidden))])
+        params, tokens = some[["params", "tokens"]].to_numpy().T
+        variances = [variance(replace(fit, experts=experts_of(some)).log_losses(params, tokens)) for fit in fits]
+        return cls(
+            hidden,
+            log_errors(fits, hidden),
+            np.average(variances, 1, run_weights(some, EMPHASIS)),
+            distance(known, hidden["params"].to_numpy(), hidden["tokens"].to_numpy()),
+            hidden["flops"].to_numpy() / known["flops"].max(),
+        )
+
+    def drift(self, weights: np.ndarray, emphasis: pd.Series, scatter: float) -> float:
+        """The error for each unit of distance that noise does not explain. In a short fold, most of it is noise."""
+        miss, how_far = np.average([np.abs(weights @ self.errors), self.distance], 1, emphasis[self.hidden.index])
+        noise = UNLUCKY**2 * (scatter**2 + np.nan_to_num(self.variances[weights.argmax()]))
+        return float(np.sqrt(max((MEAN_TO_DEVIATION * miss) ** 2 - noise, 0)) / how_far)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,11 +108,16 @@ class Ensemble:
     runs: pd.DataFrame
     scatter: float
     luck: float
-    drift: float
+    seen_drift: float
+    least_drift: float
     size_drift: float
     unique_tokens: np.ndarray | float
     dissent: tuple[MemberFit, ...] = ()
-    """Fits that have no weight, but that the range must reach."""
+    """Fits that have no weight, but whose range it must hold too."""
+
+    @property
+    def drift(self) -> float:
+        return max(self.seen_drift, self.least_drift)
 
     @property
     def splits_budgets(self) -> bool:
@@ -93,7 +130,7 @@ class Ensemble:
         return replace(self, fits=fits, dissent=dissent)
 
     def doubting(self, runs: pd.Index) -> "Ensemble":
-        """With a range that reaches what the other runs say. These may be undertuned, or the start of a bend."""
+        """With a range that also holds what the other runs say. These may be undertuned, or the start of a bend."""
         if runs.empty:
             return self
         member, others = self.fits[self.weights.argmax()].member, self.runs.drop(runs)
@@ -113,22 +150,20 @@ class Ensemble:
         return np.tensordot(self.weights, [fit.log_loss(params, fresh) for fit in self.fits], 1)
 
     def margin(self, params: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        """Half the 90% range of ln(loss).
-
-        The backtest and the fits' own variance each estimate the error of extrapolating, and each can be lucky, so
-        the larger counts.
-        """
+        """Half the 90% range of ln(loss)."""
         fresh = effective_tokens(tokens, self.unique_tokens)
         centre = self._log_loss(params, fresh)
         of_fits = sum(
             weight * ((fit.log_loss(params, fresh) - centre) ** 2 + variance(fit.log_losses(params, fresh)))
             for weight, fit in self.weighty()
         )
-        extrapolation = np.fmax(self.drift * distance(self.runs, params, tokens), np.sqrt(of_fits))
+        beyond = distance(self.runs, params, tokens)
+        found = np.sqrt(np.nan_to_num(of_fits) + (self.seen_drift * beyond) ** 2)
+        extrapolation = np.maximum(found, self.least_drift * beyond)
         off_line = OFF_LINE_DRIFT * _distance_off_line(self.runs, params, tokens)
         repeats = REPEAT_DOUBT * (centre - self._log_loss(params, tokens))
         usual = Z_90 * np.sqrt(self.scatter**2 + self.luck**2 + extrapolation**2 + off_line**2 + repeats**2)
-        return np.sqrt(usual**2 + sum((fit.log_loss(params, fresh) - centre) ** 2 for fit in self.dissent))
+        return usual + sum(np.abs(fit.log_loss(params, fresh) - centre) for fit in self.dissent)
 
     def size_margin(self, cost: CostModel, flops: float, params: float) -> float:
         """Half the 90% range of the log of the best size, `params`, for a budget."""
@@ -145,9 +180,10 @@ class Ensemble:
         return float(Z_90 * np.sqrt(of_fits + self.size_drift**2 * (1 + beyond**2)))
 
 
-def expected_margins(reach: float) -> tuple[float, float]:
+def expected_margins(reach: float, tiny: float) -> tuple[float, float]:
     """The half-width of the range, as a share of the loss, that the smoothest ladder gets, and an ordinary one."""
-    least = np.hypot(EnsembleConfig.least_scatter, EnsembleConfig.least_drift * np.log(max(reach, 1)))
+    config = EnsembleConfig().for_tiny(tiny)
+    least = np.hypot(config.least_scatter, config.least_drift * np.log(max(reach, 1)))
     return float(np.expm1(Z_90 * least)), float(np.expm1(Z_90 * 1.5 * least))
 
 
@@ -161,11 +197,8 @@ def backtest_members(rows: pd.DataFrame, members: Sequence[Member]) -> list[Fold
     """Backtest every member, on the folds that leave enough runs for all that have no prior."""
     folds = []
     for seen in max((member.form for member in members if not member.prior), key=lambda form: form.free).folds(rows):
-        known, hidden = rows[seen], rows[~seen]
-        sample = known.iloc[sample_of(len(known))]
-        errors = log_errors([member.fit(sample) for member in members], hidden)
-        how_far = distance(known, hidden["params"].to_numpy(), hidden["tokens"].to_numpy())
-        folds.append(Fold(hidden, errors, how_far, hidden["flops"].to_numpy() / known["flops"].max()))
+        sample = (known := rows[seen]).iloc[sample_of(seen.sum())]
+        folds.append(Fold.of([member.fit(sample) for member in members], known, rows[~seen]))
     return folds
 
 
@@ -182,13 +215,10 @@ def build_ensemble(
     emphasis = pd.Series(run_weights(rows, EMPHASIS), rows.index)
     errors = weights @ log_errors(fits, rows)
     scatter = max(scatter_of(errors, emphasis.to_numpy(), fits[0].member.form.free), config.least_scatter)
-    drifts = []
-    for fold in folds:
-        miss, how_far = np.average([np.abs(weights @ fold.errors), fold.distance], 1, emphasis[fold.hidden.index])
-        drifts.append(np.sqrt(max((MEAN_TO_DEVIATION * miss) ** 2 - scatter**2, 0)) / how_far)
-    drift = max(float(np.median(drifts)), config.least_drift) if folds else config.untested * scatter
-    luck = seed_luck(rows).error
-    return Ensemble(tuple(fits), weights, rows, scatter, luck, drift, config.size_drift, available_tokens(rows))
+    drifts = [fold.drift(weights, emphasis, scatter) for fold in folds]
+    drift = float(np.mean(drifts)) if folds else config.untested * scatter
+    deviations = scatter, seed_luck(rows).error, drift, config.least_drift, config.size_drift
+    return Ensemble(tuple(fits), weights, rows, *deviations, available_tokens(rows))
 
 
 def _positions(params: np.ndarray | pd.Series, tokens: np.ndarray | pd.Series) -> np.ndarray:

@@ -12,6 +12,7 @@ from cs_scaling.errors import InputError
 from cs_scaling.io.units import positive
 from cs_scaling.laws.allocation import CostModel, FlopCount
 from cs_scaling.laws.arguments import Amount, as_budgets
+from cs_scaling.laws.design_checks import is_from_recipe
 from cs_scaling.laws.ensemble import (
     FREE_FORMS,
     EnsembleConfig,
@@ -30,7 +31,7 @@ from cs_scaling.laws.forms.surfaces import Overtraining
 from cs_scaling.laws.grouping import collinear, count_levels, experts_of, varies_experts
 from cs_scaling.laws.members import Member
 from cs_scaling.laws.mixture_table import ladder_rows, varies_mixture
-from cs_scaling.laws.prior import LEAST_PARAMS
+from cs_scaling.laws.prior import tininess
 from cs_scaling.laws.score_table import ScoreTable
 from cs_scaling.laws.scores import Fitted, forecast_score
 from cs_scaling.laws.screening import Selection, TooFewRunsError, list_rows, loss_runs, without_diverged
@@ -138,12 +139,17 @@ def fit_ensemble(rows: pd.DataFrame, law: str | Callable[..., Any] | None = None
 
 def default_config(rows: pd.DataFrame) -> EnsembleConfig:
     """The usual method, or the richest simpler one that these runs can support."""
-    members = partial(usual_members, prior_applies=rows["params"].max() >= LEAST_PARAMS)
+    tiny, has_recipe = tininess(rows["params"].max()), is_from_recipe(rows, "lr").mean() > 0.5
+
+    def config(*free: Formula, **constants: Any) -> EnsembleConfig:
+        members = usual_members(*free, prior_applies=has_recipe or not tiny)
+        return EnsembleConfig(members, **constants).for_tiny(tiny * has_recipe)
+
     if all(form.can_fit(rows) for form in FREE_FORMS) and not collinear(rows):
-        return EnsembleConfig(members(*FREE_FORMS))
+        return config(*FREE_FORMS)
     for form in (Overtraining(), Power(), Power(fixed={"E": 0.0})):
         if form.can_fit(rows):
-            return EnsembleConfig(members(form), untested=2 * EnsembleConfig.untested)
+            return config(form, untested=2 * EnsembleConfig.untested)
     raise TooFewRunsError(
         f"{origin(rows).source}: a forecast needs at least 3 usable runs that differ in compute, and the table has "
         f"{rows['flops'].nunique()}. For a good one, train 4 sizes, each at 3 lengths."

@@ -2,7 +2,7 @@
 
 Small runs fall more steeply than large ones, and a free fit explains that by a floor E that is too high. So its far
 forecasts are too high. The floor, the exponents and their coupling differ little between studies, and a prior on
-them holds the fit wherever the runs themselves say little.
+them holds the fit wherever the runs themselves say little. The tiny ladders that a CPU trains have their own.
 """
 
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from cs_scaling.laws.forms.base import Arrays, Formula
 from cs_scaling.laws.forms.surfaces import Coupled
 from cs_scaling.laws.solver import MEAN_TO_DEVIATION, Objective, Problem, solve, with_slopes
 
-LEAST_PARAMS = 5e6
-"""Of the smallest published model. A ladder that lies below it is shallow, and may level off sooner."""
+TINY_PARAMS, LEAST_PARAMS = 1e5, 5e6
+"""Of the largest model in the ladders that `TINY_PRIOR` comes from, and of the smallest published model."""
 STEP = 0.01
 """In deviations of the coefficients. It is short, so that a law stays linear over it."""
 _BALANCE_SPREAD = 2.0
@@ -59,6 +59,11 @@ class Prior:
     centre: tuple[float, ...] = (0.477, 0.128, 1.19, 0.446)
     spread: tuple[float, ...] = (0.69, 0.28, 0.23, 0.41)
     trust: float = 12.0
+
+    def towards(self, other: "Prior", share: float) -> "Prior":
+        centre = np.power(self.centre, 1 - share) * np.power(other.centre, share)
+        spread = np.multiply(self.spread, 1 - share) + np.multiply(other.spread, share)
+        return Prior(tuple(centre.tolist()), tuple(spread.tolist()), self.trust)
 
     def deviations(self, traits: np.ndarray) -> np.ndarray:
         return (traits - np.log([*self.centre, 1.0])) / [*self.spread, _BALANCE_SPREAD]
@@ -108,3 +113,13 @@ class Prior:
         unit, floor = np.exp(np.log(loss).mean()), loss.min() / (1 + reducible)
         term = np.log(unit - floor) - k * np.log(2)
         return np.array([[floor / unit, term, term, 2 * exponent, 2 * exponent, k]])
+
+
+TINY_PRIOR = Prior((0.583, 0.219, 0.939, 0.915), tuple(spread / 2 for spread in Prior.spread))
+"""Of the recipe's ladders on bytes, from `experiments.tiny_prior`. They fall faster than published ones, and level off
+sooner. Corpora under one recipe differ less than studies do."""
+
+
+def tininess(params: float) -> float:
+    """Of a ladder of up to so many parameters: 0 among the published ones, and 1 among the tiny."""
+    return float(np.interp(np.log(params), np.log([TINY_PARAMS, LEAST_PARAMS]), [1, 0]))

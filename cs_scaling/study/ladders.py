@@ -20,8 +20,7 @@ LEAST_REACH = 10
 """Runs any nearer to the big one cost more than they tell; what is left to spend buys seeds."""
 MOST_SEEDS = 3
 LEAST_STEPS, WIDEST_SPAN = 90, 32
-MOST_HALVINGS = MOST_DOUBLINGS = 3
-"""Of the largest size's longest run, in a tiny ladder. Smaller sizes' longer runs show how the loss levels off."""
+MOST_LENGTHS = 5
 _SIZE_STEP = 1.05
 LARGEST_HEAD_SHARE = 0.6
 RATE_CHECKS, RATE_CHECKS_FROM_PARAMS = 2, 1e6
@@ -100,9 +99,9 @@ class LadderSearch:
             tokens = {size: [size * each for each in ratios] for size in sizes}
         else:  # lengths in proportion to size would leave the smallest models too few steps, or the largest none
             unit = self._least_batch * 2 ** int(math.log2(max(longest / shortest, 1)))
-            doubled = [int(longest // unit * unit * 2**power) for power in range(-MOST_HALVINGS, MOST_DOUBLINGS + 1)]
-            same = [each for each in doubled if shortest <= each <= most / self._per_token(sizes[0])]
-            lengths, tokens = {"tokens": same, "max_flops": most}, dict.fromkeys(sizes, same)
+            halved = [longest // unit * unit / 2**power for power in reversed(range(MOST_LENGTHS))]
+            same = [int(each) for each in halved if each >= shortest]
+            lengths, tokens = {"tokens": same}, dict.fromkeys(sizes, same)
         flops = [[cost for each in tokens[size] if (cost := each * self._per_token(size)) <= most] for size in sizes]
         if len(flops[0]) < standard.lengths or len(flops[-1]) < 2:
             return None

@@ -11,6 +11,9 @@ from cs_scaling.io.units import format_count, format_flops
 from cs_scaling.study.ladders import Ladder, LadderSearch, nearest_power_of_two
 from cs_scaling.sweep.hardware import find_hardware
 
+MOST_CPU_FLOPS = 1e17
+"""A larger budget is for accelerators, whatever machine plans it."""
+
 
 def planned_grid_text(
     target: Target,
@@ -49,6 +52,10 @@ def planned_grid_text(
         ),
         ("" if design.tokens else "  eval_every_frac: 0.05", "the ladder's curves say what the big run's should be"),
         (f"  model: {_flow(model)}" if model else "", ""),
+        (
+            "  optimizer: {orthogonalization: zolotarev}" * (on_a_cpu and target.budget <= MOST_CPU_FLOPS),
+            "Muon's faster way on a CPU",
+        ),
         ("design:", "a ladder; the lengths of each size share their steps"),
         (f"  params: {_counts(design.params)}", ""),
         (f"  {lengths[0]}: {_counts(lengths[1])}", ""),

@@ -21,12 +21,13 @@ from cs_scaling.io.files import location, typed_path
 from cs_scaling.io.units import format_count, format_duration, format_flops
 from cs_scaling.io.yaml_file import parse_yaml
 from cs_scaling.laws.ensemble import expected_margins
+from cs_scaling.laws.prior import tininess
 from cs_scaling.store import DEFAULT_ROOT, Store
 from cs_scaling.study import checks
 from cs_scaling.study.grid_writing import save_grid
 from cs_scaling.study.ladders import LEAST_REACH, SOUND, THIN, Ladder, LadderSearch, guess_params, nearest_power_of_two
 from cs_scaling.study.pacing import Pace, choose_pace, devices_to_finish, lateness
-from cs_scaling.study.planned_grid import planned_grid_text
+from cs_scaling.study.planned_grid import MOST_CPU_FLOPS, planned_grid_text
 from cs_scaling.study.pricing import Price, price
 from cs_scaling.study.recipe import MUON_WSD, best_batch
 from cs_scaling.sweep.grid import load_grid
@@ -37,7 +38,7 @@ from cs_scaling.train.memory import STATE_BYTES
 
 USUAL_SHARE, LARGEST_SHARE = 0.05, 0.25
 """Of the budget, what a study costs by default: the first, or up to the second where that buys too small a ladder."""
-SMALL_STUDY_FLOPS = 2e12
+SMALL_STUDY_FLOPS = 2.5e12
 BYTES_PER_TOKEN = 4
 FIRST_SHARE = 1 / 9
 """Of what may be spent, for a study that can stop early: two more rounds then use the rest."""
@@ -118,7 +119,7 @@ def plan(
         raise InputError(f"No ladder of this model was found within {format_flops(allowed)} FLOPs. Raise --spend.")
     top = max(cost.plan.runs, key=lambda run: run.info.flops)
     largest, held = top.info.flops, params * top.number("params_total") / top.number("params")
-    expected = expected_margins(flops / largest)
+    expected = expected_margins(flops / largest, tininess(max(ladder.design.params)))
     hardware, tokens = cost.plan.hardware, flops / (6 * params)
     pace = choose_pace(target, cost.plan.execution, hardware, held, tokens, best_batch(tokens), search.seq_len)
     notes = tuple(_notes(target, ladder.design, cost, flops / largest, expected, params, pace))
@@ -264,5 +265,5 @@ def _warnings(
         yield "The largest rung may not fit in its devices' memory. Give more --devices."
     if cost.plan.hardware.platform == "tpu" and cost.plan.hardware.count > NODE_DEVICES:
         yield "A slice of several hosts also needs execution.distributed and devices_per_run; see docs/clusters.md."
-    if cost.plan.hardware.platform == "cpu" and target.budget > 1e17:
+    if cost.plan.hardware.platform == "cpu" and target.budget > MOST_CPU_FLOPS:
         yield "This is priced for a CPU. To plan for other hardware, give --device, such as H100, and --devices."

@@ -4,6 +4,7 @@ import pytest
 
 from cs_scaling.errors import InputError
 from cs_scaling.laws import TooFewRunsError, audit, fit, forecast
+from cs_scaling.laws.ensemble import Fold
 from cs_scaling.laws.members import variance
 from cs_scaling.plots.laws import plot_backtest, plot_residuals
 from experiments.calibration import range_coverage
@@ -66,6 +67,22 @@ def test_a_poor_backtest_widens_the_range(exact):
     noisy = forecast(ladder(noise=0.05), FAR)
     assert half_width(noisy.predictions) > 2 * half_width(exact.predict(**FAR))
     assert any("these runs say little" in warning for warning in noisy.warnings)
+
+
+def test_a_backtest_s_miss_counts_as_drift_only_beyond_what_noise_explains():
+    def drift(miss, variance):
+        fold = Fold(pd.DataFrame(index=[0]), np.array([[miss]]), np.array([variance]), np.array([0.5]), np.ones(1))
+        return fold.drift(np.ones(1), pd.Series([1.0]), scatter=0.006)
+
+    assert drift(0.012, 0.008**2) == 0 < drift(0.012, 0)
+    assert drift(0.2, 0.008**2) == pytest.approx(0.2 / 0.5 * (np.pi / 2) ** 0.5, rel=0.01)
+
+
+def test_a_law_that_bends_among_the_largest_runs_widens_the_range(exact):
+    def bent(params, tokens):
+        return chinchilla(params, tokens) * (1 + 0.01 * np.log(np.maximum(params * tokens / 1e17, 1)) ** 2)
+
+    assert forecast(ladder(bent, noise=0.002), FAR).ensemble.drift > 2 * exact.ensemble.drift
 
 
 def test_runs_that_no_law_describes_are_called_a_poor_fit_everywhere(exact):

@@ -18,7 +18,7 @@ def ensemble():
 
 
 def test_the_expected_error_is_that_of_least_squares_refitted_to_noisy_runs(ensemble):
-    plain = replace(ensemble, weights=np.array([1.0, 0, 0]), scatter=1e-4, drift=0.0)
+    plain = replace(ensemble, weights=np.array([1.0, 0, 0]), scatter=1e-4, least_drift=0.0)
     runs, random, misses = ladder(sizes=4, lengths=4), np.random.default_rng(0), []
     for _ in range(60):
         luck = 1e-4 * (random.normal(size=16) + random.normal(size=4).repeat(4)) / np.sqrt(2)
@@ -28,13 +28,13 @@ def test_the_expected_error_is_that_of_least_squares_refitted_to_noisy_runs(ense
 
 
 def test_where_drift_is_all_the_error_the_budget_goes_to_one_large_run(ensemble):
-    expected = ForecastVariance(replace(ensemble, scatter=1e-6, drift=0.01), RUNGS, TARGET)
+    expected = ForecastVariance(replace(ensemble, scatter=1e-6, seen_drift=0.01), RUNGS, TARGET)
     (chosen,) = choose_runs(expected, len(RUNGS), lambda some: COSTS[list(some)].sum(), 5e19).chosen
     assert 4e19 < COSTS[chosen] <= 5e19
 
 
 def test_where_scatter_is_all_the_error_many_runs_share_the_budget(ensemble):
-    expected = ForecastVariance(replace(ensemble, scatter=0.01, drift=0.0), RUNGS, TARGET)
+    expected = ForecastVariance(replace(ensemble, scatter=0.01, least_drift=0.0), RUNGS, TARGET)
     choice = choose_runs(expected, len(RUNGS), lambda some: COSTS[list(some)].sum(), 5e19)
     assert len(choice.chosen) > 3
     assert COSTS[list(choice.chosen)].sum() <= 5e19

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from cs_scaling.laws import forecast, load_runs
-from cs_scaling.laws.ensemble import EnsembleConfig
+from cs_scaling.laws.ensemble import TINY_DRIFT, EnsembleConfig
+from cs_scaling.laws.forecasting import default_config
+from cs_scaling.laws.prior import TINY_PRIOR, Prior
 from tests.laws.ladders import chinchilla, ladder
 
 WITH_PRIOR = EnsembleConfig().members[-1]
@@ -60,10 +62,37 @@ def test_an_undertuned_top_size_is_named_and_the_range_still_holds_the_law(seed)
     assert found.predictions["low"].item() < chinchilla(1e9, 2.56e10)
 
 
-def test_in_a_ladder_far_smaller_than_the_published_ones_it_has_no_head_start():
+def test_in_another_recipe_s_ladder_far_smaller_than_the_published_ones_it_has_no_head_start():
     def odds(runs):
         weights = forecast(runs).members["weight"]
         return weights.iloc[-1] / weights.iloc[:-1].sum()
 
     runs = ladder(usual, noise=0.003)
     assert odds(runs) / odds(runs * [1e-3, 1e-3, 1]) == pytest.approx(1000, rel=0.05)
+
+
+def tiny(params, tokens):
+    return 1.0 + (0.3 * (params / 3e4) ** -0.46 + 0.55 * (tokens / 3e5) ** -0.5) ** 0.92
+
+
+def of_the_recipe(runs):
+    return runs.assign(run_id=runs.index.astype(str), trunk_id=runs["params"].astype(str), from_recipe="shape lr")
+
+
+def test_the_recipe_s_tiny_ladders_have_a_prior_of_their_own_which_steadies_them():
+    ladders = [ladder(tiny, sizes=4, lengths=4, noise=0.006, seed=seed, smallest=(1e4, 1e5)) for seed in range(6)]
+
+    def error(runs):
+        return abs(forecast(runs, {"params": [2e5], "tokens": [5e6]}).predictions["loss"].item() / tiny(2e5, 5e6) - 1)
+
+    assert np.mean([error(of_the_recipe(runs)) for runs in ladders]) < 0.6 * np.mean(list(map(error, ladders)))
+
+
+def test_the_prior_and_the_least_drift_pass_smoothly_from_the_tiny_ladders_to_the_published_ones():
+    def at(largest):
+        config = default_config(load_runs(of_the_recipe(ladder(smallest=(largest / 16, 1e6)))))
+        return np.array([*config.members[-1].prior.centre, config.least_drift])
+
+    assert at(9e4) == pytest.approx([*TINY_PRIOR.centre, TINY_DRIFT])
+    assert at(6e6) == pytest.approx([*Prior().centre, EnsembleConfig.least_drift])
+    assert at((1e5 * 5e6) ** 0.5) == pytest.approx(np.sqrt(at(9e4) * at(6e6)), rel=0.02)

@@ -52,15 +52,20 @@ def test_a_real_study_is_a_short_file_of_a_sound_ladder_at_the_stated_price(ask,
     assert len({run["lr"] for run in runs if run["params"] == sizes[-1]}) == 1
 
 
-def test_in_a_tiny_study_each_size_is_trained_to_about_the_same_compute(ask):
+def test_in_a_tiny_study_all_sizes_have_the_same_lengths_and_the_largest_run_is_near_a_tenth_of_the_budget(ask):
     plan(5e12, "study.yaml")
-    longest = {
-        run["params"]: run
-        for run in sorted(ask("sweep", "study.yaml", "--dry-run")["plan"], key=lambda run: run["tokens"])
-    }
-    flops = [run["flops"] for run in longest.values()]
-    assert max(longest) > 7.5 * min(longest) and max(flops) < 2 * min(flops)
-    assert longest[min(longest)]["tokens"] >= 4 * longest[max(longest)]["tokens"]
+    runs = ask("sweep", "study.yaml", "--dry-run")["plan"]
+    sizes, lengths = ({run[name] for run in runs} for name in ("params", "tokens"))
+    assert max(sizes) > 7.5 * min(sizes) and len(runs) == len(sizes) * len(lengths) >= 20
+    assert 5e12 / 12 < max(run["flops"] for run in runs) <= 5e12 / 10
+
+
+@pytest.mark.parametrize(
+    ("budget", "device", "way"), [(5e12, "cpu", "zolotarev"), (5e12, "H100", None), (1e21, "cpu", None)]
+)
+def test_only_a_study_that_a_cpu_will_train_orthogonalizes_as_suits_a_cpu(budget, device, way):
+    base = load_grid(plan(budget, "study.yaml", device=device).grid).file.base
+    assert base.get("optimizer", {}).get("orthogonalization") == way
 
 
 def test_more_to_spend_buys_a_narrower_range_and_then_seeds():
