@@ -15,6 +15,7 @@ from cs_scaling.sweep.hardware import cores
 from experiments.speed.contest import GPU_SHAPES, MODES, SHAPES, Contender, spread, start_rival
 
 TURN_SECONDS = 2.5
+WAYS = ("newton_schulz", "zolotarev")
 FIRST_STEPS = {"S": 300, "M": 100, "L": 10, "XL": 4}
 """Of the untimed turn, which compiles."""
 
@@ -118,7 +119,9 @@ def muon(scratch, python, rounds, names):
                 return [stack.enter_context(closing(start([core]))) for core in cores()]
 
             own = on_each_core(partial(start_ours, scratch))
-            teams = {"AdamW": (own, ours), "Muon": (own, with_changes(ours, {"optimizer": {"kind": "muon"}}))}
+            teams = {"AdamW": (own, ours)}
+            for way in WAYS:
+                teams[way] = own, with_changes(ours, {"optimizer": {"kind": "muon", "orthogonalization": way}})
             for kind in ("adamw", "as shipped", "float32"):
                 changes = {} if kind == "adamw" else {"muon": kind}
                 request = partial(
@@ -126,12 +129,14 @@ def muon(scratch, python, rounds, names):
                 )
                 teams[kind] = on_each_core(partial(start_rival, python)), request
             speeds = {team: np.array(each) for team, each in take_turns(teams, rounds, FIRST_STEPS[name]).items()}
-        rivals = (f"{spread(speeds['Muon'] / speeds[kind])} its speed {kind}" for kind in ("as shipped", "float32"))
-        print(
-            f"{name}: a Muon step costs {spread(speeds['AdamW'] / speeds['Muon'])} an AdamW step. Beside PyTorch's "
-            f"Muon, {' and '.join(rivals)}. AdamW: {spread(speeds['AdamW'] / speeds['adamw'])} PyTorch's",
-            flush=True,
-        )
+        print(f"{name}, AdamW: {spread(speeds['AdamW'] / speeds['adamw'])} PyTorch's speed")
+        for way in WAYS:
+            rivals = (f"{spread(speeds[way] / speeds[kind])} its speed {kind}" for kind in ("as shipped", "float32"))
+            print(
+                f"{name}, Muon by {way}: a step costs {spread(speeds['AdamW'] / speeds[way])} an AdamW step. Beside "
+                f"PyTorch's Muon, {' and '.join(rivals)}",
+                flush=True,
+            )
 
 
 def experts(scratch, rounds, names):

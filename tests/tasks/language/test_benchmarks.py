@@ -14,7 +14,7 @@ from tests.tasks.language.llama import llama_logits
 ITEMS = {
     "choice": [{"query": f"Größe {n}", "choices": ["the end", "七 é", "zq"], "gold": n % 3} for n in range(7)],
     "schema": [
-        {"context_options": ["a cat " * 8, f"ü{n}" * 16], "continuation": "sät", "gold": n % 2} for n in range(3)
+        {"context_options": ["a cat" * 9, f"ü{n}" * 16], "continuation": "sät", "gold": n % 2} for n in range(3)
     ],
 }
 RUN = {"seq_len": 128, "batch_size": 4}  # the choices are scored at a quarter of it
