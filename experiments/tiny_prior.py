@@ -53,7 +53,7 @@ def prior_of(cases):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="*", metavar="NAME=PATH")
-    parser.add_argument("--out", type=Path, default=Path("runs/whole_loop"))
+    parser.add_argument("--out", type=Path, default=Path("runs/tiny_prior"))
     options = parser.parse_args()
     corpora = {"python": None} | dict(corpus.split("=", 1) for corpus in options.corpora)
     cases = [trained(name, data, options.out) for name, data in corpora.items()]

@@ -1,6 +1,6 @@
 """The whole loop with real training and nothing set by hand: plan, sweep, and the big run that the sweep writes.
 
-    python -m experiments.whole_loop [--budget 5e12] [--out FOLDER] [NAME=PATH ...]
+    python -m experiments.whole_loop [--budget 1e13] [--out FOLDER] [NAME=PATH ...]
 
 The embedded corpus always runs; each NAME=PATH adds a corpus. The forecasts are printed, and kept in each sweep's
 big.yaml, before any big run starts. Each big run is then trained with two seeds, and at half and twice its size.
@@ -54,7 +54,7 @@ def with_neighbours(big, flops):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="*", metavar="NAME=PATH")
-    parser.add_argument("--budget", type=float, default=5e12)
+    parser.add_argument("--budget", type=float, default=1e13)
     parser.add_argument("--out", type=Path, default=Path("runs/whole_loop"))
     options = parser.parse_args()
     corpora = {"python": None} | dict(corpus.split("=", 1) for corpus in options.corpora)

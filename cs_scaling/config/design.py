@@ -216,7 +216,7 @@ class ExpectedCurve(Config):
     band: tuple[Positive, ...] | None = None
     """Half the 90% range of the log of each loss. By default the forecast's range and the ratio's add in squares."""
     lasting: tuple[Annotated[float, Field(ge=0, le=1)], ...] | None = later(None)
-    """The share of a gap from the expected loss that lasts to the run's end. By default, all of it."""
+    """The share of a gap from the expected loss that lasts. By default, as the two ranges' precisions say."""
 
     @model_validator(mode="after")
     def _has_whole_points(self) -> Self:

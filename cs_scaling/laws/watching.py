@@ -163,7 +163,8 @@ def _track(curve: Curve, tokens: float, forecast: RecordedForecast, expected: Ex
     share, margin = 1.0, expected.margins[last]
     if not off_for:  # or else the run has shown that the forecast is not about it
         before = np.log(forecast.high / forecast.low) / 2
-        share, margin = expected.lasting[last] if expected.lasting else 1.0, margin * before / np.hypot(margin, before)
+        narrowing = before / np.hypot(margin, before)
+        share, margin = expected.lasting[last] if expected.lasting else narrowing**2, margin * narrowing
     loss, low, high = forecast.loss * np.exp(share * gaps[last] + margin * np.array([0, -1, 1]))
     return Track(
         of=expected.of,

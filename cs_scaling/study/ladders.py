@@ -101,7 +101,7 @@ class LadderSearch:
             unit = self._least_batch * 2 ** int(math.log2(max(longest / shortest, 1)))
             halved = [longest // unit * unit / 2**power for power in reversed(range(MOST_LENGTHS))]
             same = [int(each) for each in halved if each >= shortest]
-            lengths, tokens = {"tokens": same}, dict.fromkeys(sizes, same)
+            lengths, tokens = {"tokens": same, "max_flops": most}, dict.fromkeys(sizes, same)
         flops = [[cost for each in tokens[size] if (cost := each * self._per_token(size)) <= most] for size in sizes]
         if len(flops[0]) < standard.lengths or len(flops[-1]) < 2:
             return None

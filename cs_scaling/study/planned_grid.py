@@ -53,8 +53,8 @@ def planned_grid_text(
         ("" if design.tokens else "  eval_every_frac: 0.05", "the ladder's curves say what the big run's should be"),
         (f"  model: {_flow(model)}" if model else "", ""),
         (
-            "  optimizer: {orthogonalization: zolotarev}" * (on_a_cpu and target.budget <= MOST_CPU_FLOPS),
-            "Muon's faster way on a CPU",
+            "  optimizer: {kind: muon, orthogonalization: zolotarev}" * (on_a_cpu and target.budget <= MOST_CPU_FLOPS),
+            "faster on a CPU; remove it for another optimizer",
         ),
         ("design:", "a ladder; the lengths of each size share their steps"),
         (f"  params: {_counts(design.params)}", ""),

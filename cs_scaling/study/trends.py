@@ -239,14 +239,15 @@ def _refuse_mixed_recipes(planned: Sequence[PlannedRun]) -> None:
         raise InputError(
             "These runs follow a stage table, which cannot be stretched to another length; edit it by hand."
         )
-    for path, value in _labels(planned[0]):
+    labels = dict(label for run in reversed(planned) for label in _labels(run))  # some runs omit a field at its default
+    for path, value in sorted(labels.items(), key=lambda label: label[0][-1] != "kind"):
         if other := next((run for run in planned if look_up(run.config, path) != value), None):
             raise MixedRecipesError(dotted(path), value, look_up(other.config, path))
 
 
 def _labels(run: PlannedRun) -> Iterator[tuple[KeyPath, object]]:
     """The settings that make another recipe, and have no trend."""
-    for path, value in sorted(leaves(run.config), key=lambda leaf: leaf[0][-1] != "kind"):
+    for path, value in leaves(run.config):
         if path[:2] not in _OWN and (isinstance(value, str | bool | list) or path[0] in ("data", "seq_len")):
             yield path, value
 

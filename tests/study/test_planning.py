@@ -9,6 +9,7 @@ import pytest
 
 from cs_scaling import InputError, plan
 from cs_scaling.sweep.grid import load_grid
+from tests.study import lawful
 from tests.tiny import CORPUS
 
 TEXT = CORPUS / "train.txt"
@@ -66,6 +67,17 @@ def test_in_a_tiny_study_all_sizes_have_the_same_lengths_and_the_largest_run_is_
 def test_only_a_study_that_a_cpu_will_train_orthogonalizes_as_suits_a_cpu(budget, device, way):
     base = load_grid(plan(budget, "study.yaml", device=device).grid).file.base
     assert base.get("optimizer", {}).get("orthogonalization") == way
+
+
+def test_variants_of_a_planned_cpu_study_keep_its_muon_or_replace_it():
+    variants = [{"optimizer": {"kind": "adamw"}}, {"optimizer": {"kind": "muon", "momentum": 0.9}}]
+    runs = lawful.plan(plan(5e12, "study.yaml", device="cpu").grid, settings={"variants": variants}).runs
+    ways = {(run.config["optimizer"]["kind"], run.config["optimizer"].get("orthogonalization")) for run in runs}
+    assert ways == {("adamw", None), ("muon", "zolotarev")}
+
+
+def test_a_costlier_model_s_tiny_runs_stay_under_a_tenth_of_the_budget():
+    assert plan(5e12, "study.yaml", spend=5e12, model={"num_hidden_layers": 12}).reach >= 10
 
 
 def test_more_to_spend_buys_a_narrower_range_and_then_seeds():

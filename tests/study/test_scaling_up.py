@@ -130,6 +130,14 @@ def test_a_sweep_s_folder_may_be_moved(swept, tmp_path):
     assert configs[0] == configs[1]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_recipes_that_differ_in_a_field_that_one_omits_are_mixed_in_either_order(tmp_path, order):
+    muons = [{"kind": "muon"}, {"kind": "muon", "orthogonalization": "zolotarev"}]
+    lawful.sweep(tmp_path, grid={"optimizer": muons[::order]})
+    with pytest.raises(InputError, match=r"mix recipes: optimizer\.orthogonalization is 'zolotarev' in some"):
+        write_grid(tmp_path / "ladder", BUDGET, tmp_path / "big.yaml")
+
+
 def test_of_mixed_recipes_one_must_be_chosen(tmp_path):
     lawful.sweep(tmp_path, grid={"optimizer": [{"kind": "adamw"}, {"kind": "muon"}]})
     with pytest.raises(InputError, match=r"mix recipes.*--where \"optimizer.kind == 'adamw'\""):

@@ -55,6 +55,13 @@ def test_a_gap_counts_towards_the_final_loss_as_far_as_the_law_may_be_wrong_ther
     assert correction(0.001) < 0.0005 and correction(0.05) == pytest.approx(0.005, rel=0.05)
 
 
+def test_a_curve_that_does_not_say_how_much_lasts_weighs_the_gap_by_precision():
+    curve = {"of": "validation.loss", "fractions": [0.3], "ratios": [1.1], "margins": [0.04]}
+    forecast = RecordedForecast(loss=2, low=2 / np.exp(0.02), high=2 * np.exp(0.02), curves=[curve])
+    found = track({"tokens": [30], "validation.loss": [2.2 * np.exp(0.01)]}, 100, forecast)
+    assert found.loss == pytest.approx(2 * np.exp(0.01 / 5))
+
+
 @pytest.mark.parametrize(("factor", "clearly_worse"), [(1.05, False), (1.1, True), (0.9, False)])
 def test_a_run_that_leaves_the_band_is_off_track_from_there_on(factor, clearly_worse):
     found = track(curve_of(*BIG, 0.5, factor, since=0.32), BIG[1], recorded())
