@@ -1,8 +1,11 @@
 """Muon's orthogonalisation in one step: X ← R(G)·X, with G = XXᵀ and a rational R (Nakatsukasa and Freund 2016)."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import sequential_vmap
 from jax.lax import linalg
 
 from cs_scaling.optim.newton_schulz import symmetric_product
@@ -26,9 +29,7 @@ def _inverses(gram: Array, shift: float) -> tuple[Array, Array]:
     None of those has its left side transposed, which a CPU is slow at.
     """
     if (size := gram.shape[-1]) <= _HALVED_ABOVE:
-        eye = jnp.broadcast_to(jnp.eye(size, dtype=gram.dtype), gram.shape)
-        factor = linalg.cholesky(gram + shift * eye, symmetrize_input=False)
-        root = linalg.triangular_solve(factor, eye, lower=True, transpose_a=True)
+        root = _inverse_factor(gram + shift * jnp.eye(size, dtype=gram.dtype))
         return root, root @ root.mT
     top, bottom = slice(size // 2), slice(size // 2, size)
     top_root, top_inverse = _inverses(gram[..., top, top], shift)
@@ -40,3 +41,11 @@ def _inverses(gram: Array, shift: float) -> tuple[Array, Array]:
         jnp.block([[top_root, eliminator @ bottom_root], [jnp.zeros_like(below), bottom_root]]),
         jnp.block([[top_inverse + corner @ eliminator.mT, corner], [corner.mT, bottom_inverse]]),
     )
+
+
+@partial(jnp.vectorize, signature="(n,n)->(n,n)")
+@sequential_vmap
+def _inverse_factor(positive: Array) -> Array:
+    """One matrix at a time. jaxlib hands a batch to XLA's threads and waits, forever if each of them is doing so."""
+    factor, eye = linalg.cholesky(positive, symmetrize_input=False), jnp.eye(len(positive), dtype=positive.dtype)
+    return linalg.triangular_solve(factor, eye, lower=True, transpose_a=True)

@@ -38,6 +38,12 @@ def test_matrices_of_low_rank_or_of_zeros_get_the_exact_function():
     assert np.linalg.norm(errors, 2, axis=(1, 2)).max() < 0.01
 
 
+def test_lapack_never_gets_a_batch_which_can_deadlock_a_run_on_several_cores():
+    text = jax.jit(jax.vmap(zolotarev.zolotarev)).lower(np.ones((2, 3, 8, 9), np.float32)).as_text()
+    calls = [line for line in text.splitlines() if "@lapack_" in line]
+    assert calls and not any("x8x8xf32>" in call for call in calls)
+
+
 def test_it_has_no_iterations_to_count():
     with pytest.raises(ValueError, match="does not iterate; remove ns_steps"):
         MuonConfig(orthogonalization="zolotarev", ns_steps=3)
